@@ -1,0 +1,77 @@
+"""What the operator reports about a resource, and the columns of `kubectl get`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from guildry.spec.base import JsonObject, SpecModel
+
+
+class Condition(SpecModel):
+    type: str = Field(description="What the condition is about, such as Ready.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether it holds.")
+    reason: str = Field(default="", description="The cause, as one word.")
+    message: str = Field(default="", description="The cause, for people.")
+    lastTransitionTime: str | None = Field(default=None, description="When `status` last changed.")
+    observedGeneration: int | None = Field(default=None, description="The generation that was judged.")
+
+
+class Status(SpecModel):
+    conditions: list[Condition] = Field(default=[], description="The latest observations.")
+    observedGeneration: int | None = Field(default=None, description="The generation last reconciled.")
+    replicas: int | None = Field(default=None, description="Pods that exist.")
+    readyReplicas: int | None = Field(default=None, description="Pods that are taking messages.")
+    backlog: int | None = Field(default=None, description="Messages that are waiting or being handled.")
+    deadLetters: int | None = Field(default=None, description="Messages that failed for good.")
+
+
+class NatsService(SpecModel):
+    namespace: str = Field(description="Namespace of the Service.")
+    name: str = Field(description="Name of the Service.")
+    port: int = Field(description="Its client port.")
+
+
+class NatsEndpoint(SpecModel):
+    url: str = Field(description="Address of NATS inside the cluster, without credentials.")
+    service: NatsService | None = Field(
+        default=None, description="The Service, if NATS runs in this cluster."
+    )
+    credentialsSecret: str | None = Field(
+        default=None, description="Secret in the guild's namespace that holds the credentials."
+    )
+
+
+class RemovedAgent(SpecModel):
+    id: str = Field(description="An agent with this id gets the queue and the state back.")
+    queued: int = Field(default=0, description="Messages that it had not handled.")
+    stateKeys: int = Field(default=0, description="States that it had stored.")
+
+
+class GuildStatus(Status):
+    nats: NatsEndpoint | None = Field(default=None, description="Where clients reach the guild.")
+    agents: int | None = Field(default=None, description="Agents in the guild, standalone ones included.")
+    readyAgents: int | None = Field(default=None, description="Agents that are ready.")
+    removedAgents: list[RemovedAgent] = Field(default=[], description="Removed agents whose data is kept.")
+
+
+class AgentStatus(Status):
+    id: str | None = Field(default=None, description="The agent's id in its guild.")
+    deployment: str | None = Field(default=None, description="The Deployment that runs it.")
+
+
+def _column(name: str, kind: str, path: str) -> JsonObject:
+    return {"name": name, "type": kind, "jsonPath": path}
+
+
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COLUMNS = [
+    _column("Ready", "string", f"{_READY}.status"),
+    _column("Reason", "string", f"{_READY}.reason"),
+    _column("Pods", "integer", ".status.readyReplicas"),
+    _column("Backlog", "integer", ".status.backlog"),
+    _column("Dead", "integer", ".status.deadLetters"),
+    _column("Age", "date", ".metadata.creationTimestamp"),
+]
+_MESSAGE = {**_column("Message", "string", f"{_READY}.message"), "priority": 1}  # shown by `-o wide`
+GUILD_COLUMNS = [*_COLUMNS[:2], _column("Agents", "integer", ".status.agents"), *_COLUMNS[2:], _MESSAGE]
+AGENT_COLUMNS = [_column("Guild", "string", ".spec.guild"), *_COLUMNS, _MESSAGE]
