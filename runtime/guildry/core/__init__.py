@@ -1,0 +1,1 @@
+"""Messages, routing, joins and state updates. Nothing here does I/O."""

@@ -1,0 +1,74 @@
+"""What handling one input changes outside its own state. Applying any effect twice changes nothing."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from guildry.core.codec import check_size, encode
+from guildry.core.message import Caller, Message, Priority
+from guildry.core.records import Held, RunError, RunEvent, RunRecord, RunStatus
+from guildry.core.updates import StateUpdate
+
+
+class Publish(Struct, tag="publish", omit_defaults=True):
+    topic: str
+    body: Raw
+    urgent: bool = False
+
+    @classmethod
+    def of(cls, message: Message, topic: str | None = None) -> "Publish":
+        """Encodes at once, so that later changes to the payload don't leak into the message."""
+        body = check_size(encode(message), "the message")
+        return cls(topic or message.topic_published_to, Raw(body), message.priority < Priority.NORMAL)
+
+
+class UpdateGuildState(Struct, tag="update_guild_state"):
+    update: StateUpdate
+
+
+class EndRun(Struct, tag="end_run", omit_defaults=True):
+    status: RunStatus
+    output: Any = None
+    error: RunError | None = None
+    caller: Caller | None = None
+
+
+class Hold(Struct, tag="hold"):
+    held: Held
+
+
+class DropHold(Struct, tag="drop_hold"):
+    held_id: str
+
+
+class StartRun(Struct, tag="start_run"):
+    record: RunRecord
+
+
+class RecordEvent(Struct, tag="record_event"):
+    event_id: str
+    event: RunEvent
+
+
+Effect = Publish | UpdateGuildState | EndRun | Hold | DropHold | StartRun | RecordEvent
+
+
+class Outbox(Struct):
+    """The effects of one input, in the order in which they are applied."""
+
+    commit_id: str
+    run_id: str
+    sequence: int  # of the input, in the guild's stream
+    effects: list[Effect]
+
+
+class StateRecord(Struct, kw_only=True, omit_defaults=True):
+    """One key of state, or one join: the unit of a commit."""
+
+    key: str
+    commits: int
+    # No input past this stream sequence has been applied. For one at or before it, its guard tells.
+    horizon: int
+    state: Raw = Raw(b"{}")
+    expires_at: float | None = None
+    outboxes: list[Outbox] = []

@@ -1,0 +1,123 @@
+"""The one message that every style of agent sends and receives."""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import Struct
+
+from guildry.core.ids import trace_id_of
+
+JsonDict = dict[str, Any]
+
+RAW_JSON_FORMAT = "generic_json"
+ERROR_FORMAT = "guildry.ErrorMessage"
+# Where an agent with `for_each` tells those who gather from it that there were no items.
+EMPTY_SPLIT_PREFIX = "agent_empty_split:"
+
+
+class Priority(IntEnum):
+    URGENT = 0
+    IMPORTANT = 1
+    HIGH = 2
+    ABOVE_NORMAL = 3
+    NORMAL = 4
+    LOW = 5
+    VERY_LOW = 6
+    LOWEST = 7
+
+
+class AgentTag(Struct, frozen=True, omit_defaults=True):
+    id: str | None = None
+    name: str | None = None
+
+
+CLIENT = AgentTag(id="client", name="client")
+
+
+class ForwardHeader(Struct, frozen=True):
+    origin_message_id: str
+    on_behalf_of: AgentTag
+
+
+class Caller(Struct, frozen=True):
+    """The parked message that a child run's ending wakes, and the agent whose output is that ending."""
+
+    run_id: str
+    held_id: str
+    callee: str
+
+
+class RunInfo(Struct, frozen=True, omit_defaults=True):
+    id: str
+    deadline: float | None = None  # None for a plain event, which has no record and no ending
+    caller: Caller | None = None
+    root_id: str | None = None  # of the outermost run, for a child run
+    overrides: JsonDict | None = None
+
+
+class Split(Struct, frozen=True):
+    """One item's place in the output of an agent with `for_each`."""
+
+    agent: str
+    id: str
+    index: int
+    count: int
+
+
+class Resume(Struct, omit_defaults=True):
+    """Marks a message that was held and has been released."""
+
+    delivery_id: str
+    held_id: str
+    reason: str  # the kind of the hold
+    tries: int = 0  # failed executions so far
+    answers: JsonDict = {}  # of all the holds that this message has been through, by question
+
+
+class Message(Struct, kw_only=True, omit_defaults=True):
+    id: str = ""
+    sender: AgentTag
+    topics: str | list[str]
+    topic_published_to: str = ""
+    payload: Any
+    format: str = RAW_JSON_FORMAT
+    priority: Priority = Priority.NORMAL
+    recipient_list: list[AgentTag] = []
+    to_tags: dict[str, str] = {}
+    thread: list[str] = []
+    in_response_to: str | None = None
+    forward_header: ForwardHeader | None = None
+    process_status: str | None = None
+    is_error_message: bool = False
+    session_state: JsonDict = {}
+    traceparent: str | None = None
+    trace_links: list[str] = []  # of the other messages that were joined into this one
+
+    run: RunInfo = RunInfo(id="")
+    visits: dict[str, int] = {}  # how often each agent occurs in this message's ancestry
+    route_counts: dict[str, int] = {}
+    added_steps: list[JsonDict] = []
+    splits: list[Split] = []
+    echo: bool = False  # the sender hears it too, if it subscribes
+    joined: bool = False
+    aftermath: bool = False  # reports its run's failure, so it is handled although the run has failed
+    resume: Resume | None = None
+    id_obj: Any = None  # only for making a message by hand: sets `id`, and `priority` if it has one
+
+    def __post_init__(self) -> None:
+        if self.id_obj is not None:
+            self.id, self.priority = str(self.id_obj), getattr(self.id_obj, "priority", self.priority)
+            self.id_obj = None
+
+    @property
+    def run_id(self) -> str:
+        return self.run.id
+
+    @property
+    def trace_id(self) -> str:
+        return self.traceparent[3:35] if self.traceparent else trace_id_of(self.run.root_id or self.run.id)
+
+    @property
+    def delivery_id(self) -> str:
+        """Differs from `id` once the message has been held: each release is committed by itself."""
+        return self.resume.delivery_id if self.resume else self.id

@@ -1,0 +1,106 @@
+"""What the runs bucket holds. docs/storage.md lists the keys."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from guildry.core.message import JsonDict, Message
+
+RunStatus = Literal["open", "completed", "failed", "cancelled"]
+
+# The kinds of hold.
+DEAD = "dead"
+ASIDE = "aside"  # queued for a run that had failed
+ORPHANED = "orphaned"  # queued for an agent that was removed
+RETRY = "retry"
+JOIN_TIMEOUT = "join_timeout"
+DEADLINE = "deadline"
+APPROVAL = "approval"  # of a tool call
+HUMAN = "human"
+CALL = "call"  # for a child run
+RATE_LIMIT = "rate_limit"
+BUDGET = "budget"
+
+# In place of an agent, on the dead letter of a guild state update.
+GUILD_STATE_AGENT = "(guild state)"
+
+
+class RunError(Struct, frozen=True):
+    type: str
+    message: str
+    agent: str | None = None
+
+
+class RunRecord(Struct, omit_defaults=True):
+    """Written before the input is published, so that an accepted run can always be launched and ended."""
+
+    input: Message
+    started_at: float
+    deadline: float
+    timeout_s: float
+    launched: bool = False  # set with any later write, by when the input's guard may be gone
+    extended_by: list[str] = []  # the holds whose wait has been added to the deadline
+
+
+class Completion(Struct):
+    output: Any
+
+
+class Outcome(Struct, omit_defaults=True):
+    """A run's ending. A run that has none, or whose retry set it to `open`, is under way."""
+
+    status: RunStatus
+    at: float
+    attempt: int = 1
+    output: Any = None
+    error: RunError | None = None
+    usage: JsonDict = {}
+    causes: list[str] = []  # the failures that were applied, so that a repeat can't fail a later attempt
+    late: Completion | None = None  # reached an exit after the failure; a retry completes with it
+
+
+class Held(Struct, kw_only=True, omit_defaults=True):
+    """A message that waits outside the queue: for a time, an answer or a person."""
+
+    id: str
+    kind: str
+    agent: str
+    message: Message
+    since: float
+    tries: int = 0
+    due: float | None = None
+    question: str | None = None  # the key of the answer in `resume.answers`
+    answer_when_due: Any = None
+    pauses_deadline: bool = False
+    child_run_id: str | None = None
+    detail: JsonDict = {}
+    error: RunError | None = None
+    traceback: str | None = None
+
+
+class Usage(Struct):
+    """A run's running totals, which its ending copies."""
+
+    totals: JsonDict
+
+
+class RunEvent(Struct, omit_defaults=True):
+    kind: str
+    at: float
+    agent: str | None = None
+    data: JsonDict = {}
+
+
+class Counter(Struct):
+    count: int
+
+
+class Note(Struct):
+    text: str
+    at: float
+
+
+class Definition(Struct):
+    """A guild's settings or an agent's wiring, for clients that have no manifest."""
+
+    spec: JsonDict

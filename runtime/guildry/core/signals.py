@@ -1,0 +1,48 @@
+"""What a handler raises to tell the delivery loop something other than "try again"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from guildry.core.effects import Effect
+from guildry.core.message import JsonDict
+
+
+class Fatal(Exception):
+    """A failure that another try can't mend, so it skips the retries."""
+
+
+class GuardrailExceeded(Fatal):
+    """Fails the run whatever the agent's fallback, and keeps the message for a retry under a higher limit."""
+
+    def __init__(self, error_type: str, message: str) -> None:
+        super().__init__(message)
+        self.error_type = error_type
+
+
+# Park and Pause pass through a handler's `except Exception`, as a cancellation does.
+@dataclass(eq=False)
+class Park(BaseException):
+    """Drop this execution's effects, hold the message, and run the handler again when it is released.
+
+    The replay finds the answer in `message.resume.answers[question]`. The hold's id is the invocation's
+    `commit_id`. `effects` are committed with the hold and applied after it.
+    """
+
+    kind: str
+    question: str | None = None
+    due: float | None = None
+    answer_when_due: Any = None
+    pauses_deadline: bool = False
+    child_run_id: str | None = None
+    detail: JsonDict = field(default_factory=dict)
+    effects: Sequence[Effect] = ()
+
+
+@dataclass(eq=False)
+class Pause(BaseException):
+    """No message can succeed now, so the agent stops taking work and tries this one again later."""
+
+    reason: str  # one CamelCase word, for a condition
+    message: str
+    retry_in_s: float = 15.0

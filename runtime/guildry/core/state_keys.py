@@ -1,0 +1,37 @@
+"""Which of an agent's states a message belongs to."""
+
+import json
+
+from guildry.core.codec import from_json, to_json
+from guildry.core.message import Message
+from guildry.spec.expressions import evaluate
+
+
+class StateKeyError(ValueError):
+    pass
+
+
+def state_key_of(expression: str | None, message: Message) -> str | None:
+    """None for an agent that has one state. A number and its text, such as 7 and "7", are the same key."""
+    if expression is None:
+        return None
+    scope = {
+        "payload": message.payload,
+        "topic": message.topic_published_to,
+        "context": message.session_state,
+        "run_id": message.run_id,
+    }
+    if "message" in expression:
+        scope["message"] = from_json(to_json(message))
+    value = evaluate(expression, scope)
+    if value is None or value == "":
+        raise StateKeyError(f"state_key {expression!r} yields nothing for this message")
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and abs(value) >= 2**53:
+        raise StateKeyError(
+            f"state_key {expression!r} yields a number too large to be exact; send it as text"
+        )
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
