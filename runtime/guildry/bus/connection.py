@@ -1,0 +1,283 @@
+"""A connection to NATS that outlives any outage."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+import itertools
+import os
+import secrets
+import ssl
+import time
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import structlog
+from nats import errors as nats_errors
+from nats.aio import transport
+from nats.aio.subscription import Subscription
+
+from guildry.bus import errors
+from guildry.bus.errors import BusError, Interrupted, JetStreamError
+from guildry.bus.tasks import stop_tasks
+from guildry.bus.wire import Listener, Received, Wire
+from guildry.core.codec import from_json, to_json
+from guildry.core.message import JsonDict
+
+MINIMUM_SERVER = (2, 12)
+REQUEST_TIMEOUT_S = 5.0
+JWT_USER = "jwt"  # in a URL: the password is a bearer JWT
+
+_PASSING = (errors.TEMPORARILY_UNAVAILABLE, errors.STREAM_OFFLINE, errors.CONSUMER_OFFLINE)
+
+log = structlog.get_logger()
+
+
+def without_credentials(url: str) -> str:
+    return ",".join(each.rpartition("@")[2] for each in url.split(","))
+
+
+async def back_off(tries: int) -> None:
+    await asyncio.sleep(min(0.01 * 2 ** min(tries, 10), 1.0))
+
+
+class Bus:
+    """Each outage gets a new client. nats-py's own reconnect would send what it buffered however late,
+    behind the back of the fences, and it gives up for good after some errors."""
+
+    def __init__(self, url: str, name: str, ca: str | None) -> None:
+        self.url = url
+        self.name = name
+        self.ca = ca
+        self.client = Wire()
+        self.generation = 0  # counts connections: what the server held for an earlier one is gone
+        # All that the server sent before this time has been read. A paused process falls behind.
+        self.heard_until = 0.0
+        self._connected = asyncio.Event()
+        self._lost = asyncio.Event()
+        self._inbox = f"_INBOX.{secrets.token_hex(8)}."
+        self._numbers = itertools.count()
+        self._waiting: dict[str, tuple[asyncio.Future[Received], float]] = {}
+        self._listeners: dict[int, tuple[str, Listener]] = {0: (self._inbox + "*", self._on_reply)}
+        self._subscriptions: dict[int, tuple[Wire, Subscription]] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._last_error: Exception | None = None
+        next(self._numbers)
+
+    @classmethod
+    async def connect(
+        cls, url: str, name: str = "guildry", wait_s: float | None = None, ca: str | None = None
+    ) -> Bus:
+        """`url` may list servers with commas. `ca`, or GUILDRY_NATS_CA, is a PEM text to trust for TLS."""
+        bus = cls(url, name, ca or os.environ.get("GUILDRY_NATS_CA") or None)
+        try:
+            async with asyncio.timeout(wait_s):
+                await bus._dial()
+        except TimeoutError:
+            cause = bus._last_error or "no answer"
+            raise BusError(f"can't connect to NATS at {without_credentials(url)}: {cause}") from None
+        version = bus.client.connected_server_version
+        if (version.major, version.minor) < MINIMUM_SERVER:
+            await bus.close()
+            raise BusError(
+                f"NATS at {without_credentials(url)} is version {version.major}.{version.minor}; "
+                "Guildry needs 2.12 or later"
+            )
+        bus._tasks = [asyncio.create_task(job()) for job in (bus._redial, bus._listen_for_life, bus._expire)]
+        return bus
+
+    @property
+    def is_connected(self) -> bool:
+        return self.client.is_connected
+
+    async def connected(self) -> Wire:
+        while not self.client.is_connected:
+            self._connected.clear()
+            await self._connected.wait()
+        return self.client
+
+    async def close(self) -> None:
+        await stop_tasks(self._tasks)
+        await _hang_up(self.client)
+
+    def new_inbox(self) -> str:
+        return f"{self._inbox}s.{next(self._numbers)}"
+
+    async def subscribe(self, subject: str, listener: Listener) -> int:
+        """Lasts through reconnects, but misses what was sent meanwhile."""
+        client = await self.connected()
+        number = next(self._numbers)
+        self._listeners[number] = subject, listener
+        with contextlib.suppress(nats_errors.Error):
+            self._subscriptions[number] = client, await client.listen(subject, listener)
+        return number
+
+    async def unsubscribe(self, number: int, drain: bool = False) -> None:
+        """With `drain`, the listener first gets what the server has already sent."""
+        self._listeners.pop(number, None)
+        if number in self._subscriptions:
+            client, subscription = self._subscriptions.pop(number)
+            with contextlib.suppress(nats_errors.Error, TimeoutError):
+                async with asyncio.timeout(2):
+                    await client.stop_listening(subscription, drain)
+
+    def send(self, subject: str, body: bytes = b"", reply: str = "") -> bool:
+        """At most once."""
+        try:
+            self.client.write(subject, body, reply)
+        except nats_errors.Error:
+            return False
+        return True
+
+    async def request(self, subject: str, body: bytes = b"", headers: str = "") -> Received:
+        """One try, now or not at all: it never waits for a connection."""
+        reply = f"{self._inbox}{next(self._numbers)}"
+        answer: asyncio.Future[Received] = asyncio.get_running_loop().create_future()
+        self._waiting[reply] = answer, time.monotonic() + REQUEST_TIMEOUT_S
+        try:
+            self.client.write(subject, body, reply, headers)
+            message = await answer
+        except nats_errors.Error as error:
+            raise Interrupted(str(error)) from error
+        finally:
+            del self._waiting[reply]
+        if message.headers and message.headers.get("Status") == "503":
+            raise Interrupted("no stream answers: the guild is gone, or JetStream is off or starting")
+        return message
+
+    async def api(self, operation: str, request: JsonDict | None = None) -> JsonDict:
+        """A JetStream API call, repeated until it is answered."""
+        body = to_json(request) if request is not None else b""
+        for tries in itertools.count():
+            await self.connected()
+            try:
+                response: JsonDict = from_json((await self.request(f"$JS.API.{operation}", body)).data)
+            except Interrupted as interruption:
+                problem = str(interruption)
+            else:
+                if (error := response.get("error")) is None:
+                    return response
+                problem = error.get("description", "")
+                if error.get("err_code") not in _PASSING:
+                    raise JetStreamError(error.get("err_code", 0), problem)
+            if tries % 30 == 8:
+                log.warning("waiting for JetStream", cause=problem)
+            await back_off(tries)
+        raise AssertionError
+
+    def _on_reply(self, message: Received) -> None:
+        waiting = self._waiting.get(message.subject)
+        if waiting is not None and not waiting[0].done():
+            waiting[0].set_result(message)
+
+    def _interrupt(self, cause: str, due_by: float = float("inf")) -> None:
+        for answer, due in self._waiting.values():
+            if due <= due_by and not answer.done():
+                answer.set_exception(Interrupted(cause))
+
+    async def _dial(self) -> None:
+        servers = [
+            each.strip() if "://" in each else f"nats://{each.strip()}" for each in self.url.split(",")
+        ]
+        try:
+            if not all(urlsplit(each).hostname and urlsplit(each).port != 0 for each in servers):
+                raise ValueError
+        except ValueError:
+            raise BusError(
+                f"{without_credentials(self.url)!r} is not a NATS URL like nats://host:4222"
+            ) from None
+        for tries in itertools.count():
+            client, began = Wire(), time.time()
+            try:
+                await self._open(client, servers[tries % len(servers)])
+            except (nats_errors.Error, OSError) as error:
+                self._last_error = error if str(error) else self._last_error
+                await _hang_up(client)
+                if tries % 30 == 8:
+                    log.warning("waiting for NATS", url=without_credentials(self.url), cause=str(error))
+                await back_off(tries)
+            except BaseException:
+                await _hang_up(client)
+                raise
+            else:
+                self.client, self.heard_until = client, began
+                self.generation += 1
+                self._connected.set()
+                return
+
+    async def _open(self, client: Wire, server: str) -> None:
+        async def on_closed() -> None:
+            if client is self.client:
+                self._lost.set()
+
+        async def on_error(error: Exception) -> None:
+            log.debug("NATS error", cause=str(error))
+            if isinstance(error, OSError | nats_errors.UnexpectedEOF):
+                # nats-py is about to close, and would fail halfway by writing this to the dead socket.
+                client.discard_unsent()
+
+        options: dict[str, Any] = {}
+        if self.ca:
+            options["tls"] = ssl.create_default_context(cadata=self.ca)
+        if (login := urlsplit(server)).username == JWT_USER:
+            options["user_jwt_cb"] = (login.password or "").encode
+            options["signature_cb"] = lambda nonce: b""  # a bearer proves nothing more
+        elif login.username and login.password is not None:  # nats-py would leave %40 as it is
+            options |= {"user": unquote(login.username), "password": unquote(login.password)}
+        if login.scheme in ("ws", "wss"):
+            vars(transport)["aiohttp"] = importlib.import_module("aiohttp")  # see this package's __init__
+        await client.connect(
+            server,
+            name=self.name,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=5,
+            pending_size=0,
+            skip_subject_validation=True,
+            closed_cb=on_closed,
+            error_cb=on_error,
+            **options,
+        )
+        for number, (subject, listener) in list(self._listeners.items()):
+            self._subscriptions[number] = client, await client.listen(subject, listener)
+
+    async def _redial(self) -> None:
+        while True:
+            await self._lost.wait()
+            self._interrupt("the connection to NATS was lost")
+            await _hang_up(self.client)
+            await self._dial()
+            self._lost.clear()
+            log.info("reconnected to NATS", client=self.name)
+
+    async def _listen_for_life(self) -> None:
+        """A round trip a second moves `heard_until`, and finds a server that vanished without a word."""
+        silent = 0
+        while True:
+            client, began = await self.connected(), time.time()
+            try:
+                await client.flush(timeout=5)
+            except (nats_errors.Error, OSError):
+                silent += 1
+                if silent >= 3 and client is self.client:
+                    silent = 0
+                    self._lost.set()
+            else:
+                silent = 0
+                self.heard_until = began
+            await asyncio.sleep(1)
+
+    async def _expire(self) -> None:
+        """One sweep for all requests, since a timer each would cost as much as the request."""
+        while True:
+            await asyncio.sleep(0.5)
+            self._interrupt("NATS did not answer in time", time.monotonic())
+            if not self.client.is_connected:  # in case nats-py closed without calling back
+                self._lost.set()
+
+
+async def _hang_up(client: Wire) -> None:
+    with contextlib.suppress(nats_errors.Error, OSError, AssertionError, AttributeError):
+        await asyncio.wait_for(client.close(), 2)

@@ -1,0 +1,152 @@
+"""Applies a commit's effects, each at most once however many workers try."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+import structlog
+
+from guildry.bus.fence import Fence
+from guildry.bus.ledger import Job, Step
+from guildry.bus.names import MARKER, address
+from guildry.core.codec import check_size, decode, encode, from_json, to_json
+from guildry.core.effects import (
+    DropHold,
+    Effect,
+    EndRun,
+    Hold,
+    Outbox,
+    Publish,
+    RecordEvent,
+    StartRun,
+    UpdateGuildState,
+)
+from guildry.core.message import CLIENT, Message, RunInfo
+from guildry.core.records import DEAD, GUILD_STATE_AGENT, Held, RunError
+from guildry.core.updates import apply_update
+
+if TYPE_CHECKING:
+    from guildry.bus.store import GuildStore
+
+_MARKER_BODY = b'{"v":1}'
+_PIPELINE = 256
+
+log = structlog.get_logger()
+
+
+class Outboxes:
+    """Each input leaves one message whose guard is the commit's id: its first output, or else a marker."""
+
+    def __init__(self, store: GuildStore) -> None:
+        self._store = store
+        self._publish = store.messages.publish
+
+    async def commit(self, outbox: Outbox, fence: Fence | None) -> None:
+        """A stateless commit: its first message carries the other effects, and the first stored wins."""
+        target, body, done = _head(outbox)
+        unfinished = len(outbox.effects) > done
+        if unfinished:
+            rest = Outbox(outbox.commit_id, outbox.run_id, outbox.sequence, outbox.effects[done:])
+            body += b"\n" + encode(rest)
+        if not await self._publish(outbox.run_id, outbox.commit_id, target, body, fence):
+            await self.recover(outbox.run_id, outbox.commit_id, fence)
+        elif unfinished:
+            await self._apply(outbox, outbox.effects[done:], fence)
+
+    async def recover(self, run_id: str, commit_id: str, fence: Fence | None) -> bool:
+        """Whether the input was committed. If it was, what its first message carries is finished."""
+        entry = await self._store.messages.guarded(run_id, commit_id, resolve=True)
+        if entry is None:
+            return False
+        if carried := entry.body.partition(b"\n")[2]:
+            rest = decode(carried, Outbox)
+            await self._apply(rest, rest.effects, fence)
+        return True
+
+    async def finish(self, outbox: Outbox, fence: Fence | None) -> None:
+        """Applies an outbox that a state record holds."""
+        target, body, done = _head(outbox)
+        await self._publish(outbox.run_id, outbox.commit_id, target, body, fence)
+        if len(outbox.effects) > done:
+            await self._apply(outbox, outbox.effects[done:], fence)
+
+    async def _apply(self, outbox: Outbox, effects: list[Effect], fence: Fence | None) -> None:
+        """In order, except that publishes in a row don't wait for each other's answers."""
+        row: list[tuple[str, Publish]] = []
+        for position, effect in enumerate(effects, 1):
+            effect_id = f"{outbox.commit_id}-{position}"
+            if isinstance(effect, Publish):
+                row.append((effect_id, effect))
+                if len(row) == _PIPELINE:
+                    await self._publish_row(outbox.run_id, row, fence)
+            else:
+                await self._publish_row(outbox.run_id, row, fence)
+                await self._apply_one(outbox, effect_id, effect, fence)
+        await self._publish_row(outbox.run_id, row, fence)
+
+    async def _publish_row(self, run_id: str, row: list[tuple[str, Publish]], fence: Fence | None) -> None:
+        publishes = [
+            self._publish(run_id, effect_id, address(each.topic, each.urgent), bytes(each.body), fence)
+            for effect_id, each in row
+        ]
+        row.clear()
+        if len(publishes) == 1:
+            await publishes[0]
+        elif publishes:
+            await asyncio.gather(*publishes)
+
+    async def _apply_one(self, outbox: Outbox, effect_id: str, effect: Effect, fence: Fence | None) -> None:
+        store = self._store
+        if fence is not None:
+            await fence.check()
+        match effect:
+            case EndRun():
+                await store.runs.end(outbox.run_id, effect, effect_id)
+            case Hold():
+                await store.holds.put(effect.held, fence)
+            case DropHold():
+                await store.holds.drop(outbox.run_id, effect.held_id)
+            case StartRun():
+                await store.runs.start(effect.record, fence)
+            case RecordEvent():
+                await store.runs.record_event(outbox.run_id, effect.event_id, effect.event)
+            case UpdateGuildState():
+                await self._update_guild_state(outbox, effect_id, effect, fence)
+
+    async def _update_guild_state(
+        self, outbox: Outbox, effect_id: str, effect: UpdateGuildState, fence: Fence | None
+    ) -> None:
+        """An update is one more input, of the guild's own key."""
+
+        async def run(state: bytes) -> Step:
+            try:
+                updated = to_json(apply_update(from_json(state), effect.update))
+                return check_size(updated, "the guild's state"), []
+            except Exception as error:
+                return state, await self._dead_update(outbox.run_id, effect_id, effect, error)
+
+        job = Job(effect_id, outbox.run_id, outbox.sequence, False, fence, run)
+        await self._store.state.submit(self._store.GUILD_STATE, "", job)
+
+    async def _dead_update(
+        self, run_id: str, effect_id: str, effect: UpdateGuildState, error: Exception
+    ) -> list[Effect]:
+        """Its sender has committed and can't be run again, so the update itself is the dead letter."""
+        log.error("a guild state update can't be applied", run_id=run_id, cause=str(error), id=effect_id)
+        failure = RunError(type(error).__name__, f"updating the guild's state: {error}")
+        update = Message(sender=CLIENT, topics="", payload=effect.update, run=RunInfo(run_id))
+        held = Held(
+            id=effect_id, kind=DEAD, agent=GUILD_STATE_AGENT, message=update, since=time.time(), error=failure
+        )
+        if (record := await self._store.runs.record(run_id)) is None:
+            return [Hold(held)]
+        return [Hold(held), EndRun("failed", error=failure, caller=record.input.run.caller)]
+
+
+def _head(outbox: Outbox) -> tuple[str, bytes, int]:
+    """The address and body of the commit's own message, and how many effects that message accounts for."""
+    if outbox.effects and isinstance(first := outbox.effects[0], Publish):
+        return address(first.topic, first.urgent), bytes(first.body), 1
+    return MARKER, _MARKER_BODY, 0

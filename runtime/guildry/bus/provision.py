@@ -1,0 +1,209 @@
+"""Makes, changes and removes what a guild needs in NATS. At rest, none of it writes anything."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from guildry.bus import errors
+from guildry.bus.bucket import ANY, GUILD_WIDE, Bucket, key_of
+from guildry.bus.consumers import agent_of, backlog_of, consumer_info, ensure_consumer, handled_through
+from guildry.bus.errors import JetStreamError
+from guildry.bus.members import members, provision_member, retire_member
+from guildry.bus.names import LANES, token
+from guildry.bus.pull import Delivery, Pull
+from guildry.bus.store import SETTINGS_KEY, GuildStore, agent_key
+from guildry.core.effects import Hold, Outbox
+from guildry.core.ids import derive_id
+from guildry.core.message import JsonDict
+from guildry.core.records import ORPHANED, Definition, Held, Note
+from guildry.spec import AgentSpec, GuildSpec
+
+# Only what clients need. The rest may name Secrets or hold code, and stays out of NATS.
+_SHARED_SETTINGS = {"description", "entry", "exit", "run_timeout_s", "retention"}
+_SHARED_WIRING = {
+    *("id", "name", "description", "subscribe", "additional_topics", "listen_to_default_topic"),
+    *("publish", "aggregate", "for_each", "state_key"),
+}
+
+
+async def provision(
+    store: GuildStore, spec: GuildSpec, replicas: int = 1, refused: Iterable[AgentSpec] = ()
+) -> None:
+    """The settings are stored last, so a client that finds them finds every consumer too.
+
+    An agent in `refused` can't run. It gets a queue if it has none, and otherwise keeps the one it has.
+    """
+    for config in _stream_configs(store):
+        await _ensure_stream(store, {**config, "storage": "file", "num_replicas": replicas})
+    if replicas > 1:
+        await _add_replicas(store, store.blobs.stream, replicas)  # it is made on first use
+    store.min_age_s = spec.retention.min_age_s
+    for agent in spec.agents:
+        await provision_agent(store, agent)
+    for agent in refused:
+        if await store.records.get(agent_key(agent.id), Definition) is None:
+            await provision_agent(store, agent)
+    await _define(
+        store, SETTINGS_KEY, spec.model_dump(mode="json", include=_SHARED_SETTINGS, exclude_unset=True)
+    )
+
+
+async def provision_agent(store: GuildStore, agent: AgentSpec) -> None:
+    if agent.modular is not None:
+        await _remove_queue(store, agent.id)
+        await provision_member(store, agent)
+    else:
+        await retire_member(store, agent.id)
+        for lane in LANES:
+            await ensure_consumer(store, agent, lane)
+    if await store.records.get(agent_key(agent.id), Definition) is None:
+        async for held in store.holds.list(kind=ORPHANED):
+            if held.agent == agent.id:
+                await store.holds.release(held.message.run_id, held.id)
+    wiring = agent.model_dump(mode="json", include=_SHARED_WIRING, exclude_unset=True)
+    if agent.modular is not None:
+        wiring["listen_to_default_topic"] = False
+    await _define(store, agent_key(agent.id), {**wiring, "id": agent.id, "name": agent.name})
+
+
+async def provisioned_ids(store: GuildStore) -> set[str]:
+    """A modular agent that has finished has no consumer."""
+    return {*map(agent_of, await store.consumers()), *(member.id for member in await members(store))}
+
+
+async def retire_agents(store: GuildStore, keep: Collection[str]) -> list[str]:
+    """Retires every agent that isn't in `keep`, and returns their ids. Their workers must have stopped."""
+    gone = sorted(await provisioned_ids(store) - set(keep))
+    for agent_id in gone:
+        await retire_agent(store, agent_id)
+    return gone
+
+
+async def retire_agent(store: GuildStore, agent_id: str) -> None:
+    """Keeps a removed agent's state, and turns its queue into `orphaned` holds, which it gets back if it
+    returns. Keeping its consumers instead would stop the whole guild's trimming."""
+    await store.records.delete(agent_key(agent_id))
+    for key in await store.state.bucket.keys(f"agent.{token(agent_id)}.*"):
+        await store.state.settle(key)
+    await retire_member(store, agent_id)
+    await _remove_queue(store, agent_id)
+    await store.records.delete(pause_key(agent_id))
+
+
+async def _remove_queue(store: GuildStore, agent_id: str) -> None:
+    for lane in LANES:
+        if await consumer_info(store, agent_id, lane):
+            await _set_queue_aside(store, agent_id, lane)
+            await store.bus.api(
+                f"CONSUMER.DELETE.{store.names.stream}.{store.names.consumer(agent_id, lane)}"
+            )
+
+
+async def delete_guild(store: GuildStore) -> None:
+    for stream in (
+        store.records.stream.name,
+        store.names.stream,
+        store.state.bucket.stream.name,
+        store.blobs.stream,
+    ):
+        try:
+            await store.bus.api(f"STREAM.DELETE.{stream}")
+        except JetStreamError as error:
+            if error.code != errors.STREAM_NOT_FOUND:
+                raise
+
+
+async def backlogs(store: GuildStore) -> dict[str, int]:
+    """Pending plus unacknowledged messages, by agent id."""
+    totals: dict[str, int] = {}
+    for consumer in await store.consumers():
+        totals[agent_of(consumer)] = totals.get(agent_of(consumer), 0) + backlog_of(consumer)
+    return totals
+
+
+async def held_counts(store: GuildStore) -> Counter[tuple[str, str]]:
+    """By kind (`dead`, `orphaned`, ...) and agent id. It reads every hold, so don't poll it quickly."""
+    return Counter([(held.kind, held.agent) async for held in store.holds.list()])
+
+
+def pause_key(agent_id: object = ANY) -> str:
+    return key_of("pause", GUILD_WIDE, agent_id)
+
+
+async def agent_pauses(store: GuildStore) -> dict[str, str]:
+    """`Reason: cause`, by the id of each agent that has stopped taking work."""
+    return {
+        stored.key.rpartition(".")[2]: stored.value.text
+        async for stored in store.records.scan(pause_key(), Note)
+    }
+
+
+def _stream_configs(store: GuildStore) -> list[JsonDict]:
+    def bucket_config(bucket: Bucket) -> JsonDict:
+        return {
+            "name": bucket.stream.name,
+            "subjects": [f"{bucket.prefix}>"],
+            "max_msgs_per_subject": 1,
+            "discard": "new",
+            "allow_rollup_hdrs": True,
+            "allow_direct": True,
+            "allow_msg_ttl": True,
+        }
+
+    names, records = store.names, store.records
+    notices = {"src": f"{records.prefix}>", "dest": f"{names.notices}.>", "headers_only": True}
+    return [
+        {"name": names.stream, "subjects": [f"{names.root}.>"], "discard": "new", "allow_direct": True},
+        bucket_config(store.state.bucket),
+        {**bucket_config(records), "republish": notices},
+    ]
+
+
+async def _ensure_stream(store: GuildStore, config: JsonDict) -> None:
+    if not await _add_replicas(store, config["name"], config["num_replicas"]):
+        await store.bus.api(f"STREAM.CREATE.{config['name']}", config)
+
+
+async def _add_replicas(store: GuildStore, stream: str, replicas: int) -> bool:
+    """False if there is no such stream."""
+    try:
+        current = (await store.bus.api(f"STREAM.INFO.{stream}"))["config"]
+    except JetStreamError as error:
+        if error.code != errors.STREAM_NOT_FOUND:
+            raise
+        return False
+    if current["num_replicas"] < replicas:
+        await store.bus.api(f"STREAM.UPDATE.{stream}", current | {"num_replicas": replicas})
+    return True
+
+
+async def _define(store: GuildStore, key: str, spec: JsonDict) -> None:
+    if await store.records.get(key, Definition) != Definition(spec):
+        await store.records.put(key, Definition(spec))
+
+
+async def _set_queue_aside(store: GuildStore, agent_id: str, lane: str) -> None:
+    cutoff = await store.messages.stream.last_sequence()
+    queue: asyncio.Queue[Delivery] = asyncio.Queue()
+    pull = Pull(store, agent_id, lane, queue.put_nowait, window=32)
+    await pull.start()
+    try:
+        while (info := await consumer_info(store, agent_id, lane)) and not handled_through(info, cutoff):
+            if queue.empty():
+                await asyncio.sleep(0.05)
+            for _ in range(queue.qsize()):
+                await _set_aside(store, agent_id, queue.get_nowait())
+    finally:
+        await pull.stop()
+
+
+async def _set_aside(store: GuildStore, agent_id: str, delivery: Delivery) -> None:
+    message = await delivery.read()
+    commit_id = derive_id(message.delivery_id, agent_id)
+    tries = message.resume.tries if message.resume else 0
+    held = Held(id=commit_id, kind=ORPHANED, agent=agent_id, message=message, since=time.time(), tries=tries)
+    await store.outboxes.commit(
+        Outbox(commit_id, message.run_id, delivery.sequence, [Hold(held)]), delivery.fence
+    )
+    delivery.ack()

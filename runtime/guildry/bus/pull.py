@@ -1,0 +1,160 @@
+"""A standing pull on one consumer: requests stay open on the server, for as many messages as have room."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from guildry.bus import errors
+from guildry.bus.blobs import POINTER
+from guildry.bus.errors import JetStreamError
+from guildry.bus.fence import Fence
+from guildry.bus.messages import read_message
+from guildry.bus.tasks import stop_tasks
+from guildry.bus.wire import Received
+from guildry.core.message import Message
+
+if TYPE_CHECKING:
+    from guildry.bus.store import GuildStore
+
+# Short, because a pull dies silently with its leader, and a paused worker's goes on taking messages.
+PULL_LIFE_S = 3.0
+
+_PULL = b'{"batch":%%d,"expires":%d}' % (PULL_LIFE_S * 1e9)
+
+
+class Delivery:
+    """A message that this process holds until it calls `ack` or `nak`."""
+
+    __slots__ = ("_pull", "body", "count", "fence", "reply", "sequence", "subject")
+
+    def __init__(self, pull: Pull, message: Received) -> None:
+        self._pull = pull
+        self.subject = message.subject
+        self.body = message.data
+        self.reply = message.reply
+        parts = message.reply.split(".")
+        first = 4 if len(parts) == 9 else 6  # the long form starts with a domain and an account
+        self.count = int(parts[first])
+        self.sequence = int(parts[first + 1])
+        store = pull.store
+        self.fence = Fence(store.bus.heard_until, store.min_age_s, self._unacknowledged)
+
+    async def read(self) -> Message:
+        body = self.body
+        return read_message(await self._pull.store.blobs.resolve(body) if body.startswith(POINTER) else body)
+
+    def ack(self) -> None:
+        """Unconfirmed: if it is lost, the redelivery finds the commit and acknowledges again."""
+        self._pull.answer(self, b"+ACK")
+
+    def nak(self, delay_s: float = 0) -> None:
+        self._pull.answer(self, b'-NAK {"delay":%d}' % (delay_s * 1e9) if delay_s else b"-NAK")
+
+    async def _unacknowledged(self) -> bool:
+        try:
+            info = await self._pull.store.bus.api(f"CONSUMER.INFO.{self._pull.path}")
+        except JetStreamError as error:
+            if error.code in (errors.CONSUMER_NOT_FOUND, errors.STREAM_NOT_FOUND):
+                return False
+            raise
+        return bool(info["ack_floor"]["stream_seq"] < self.sequence)
+
+
+class Pull:
+    def __init__(
+        self, store: GuildStore, agent_id: str, lane: str, receive: Callable[[Delivery], None], window: int
+    ) -> None:
+        self.store = store
+        self.path = f"{store.names.stream}.{store.names.consumer(agent_id, lane)}"
+        self.window = window  # the most messages to hold or have on order
+        self.held: dict[int, Delivery] = {}
+        self.answered = 0
+        self._receive = receive
+        self._bus = store.bus
+        self._inbox = store.bus.new_inbox()
+        self._orders: deque[list[float]] = deque()  # open requests: messages still due, and expiry
+        self._on_order = 0
+        self._generation = 0
+        self._wanted = asyncio.Event()
+        self._subscription: int | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._subscription = await self._bus.subscribe(self._inbox, self._on_message)
+        self._top_up()
+        self._task = asyncio.create_task(self._keep_standing())
+
+    async def stop(self) -> None:
+        """Nothing is received after this returns. What is held can still be answered."""
+        await stop_tasks([self._task])
+        if self._subscription is not None:
+            await self._bus.unsubscribe(self._subscription, drain=True)
+
+    def resize(self, window: int) -> None:
+        grew, self.window = window > self.window, window
+        if grew:
+            self._wanted.set()
+
+    def answer(self, delivery: Delivery, answer: bytes) -> None:
+        self._bus.send(delivery.reply, answer)
+        self.held.pop(delivery.sequence, None)
+        self.answered += 1
+        self._wanted.set()
+
+    def _on_message(self, message: Received) -> None:
+        orders = self._orders
+        if not message.reply:
+            # A request has ended. After an error, such as a missing consumer, its expiry paces the next.
+            if orders and (message.headers or {}).get("Status") == "408":
+                self._on_order -= int(orders.popleft()[0])
+                self._wanted.set()
+            return
+        if orders:
+            self._on_order -= 1
+            orders[0][0] -= 1
+            if not orders[0][0]:
+                orders.popleft()
+        delivery = Delivery(self, message)
+        if (earlier := self.held.get(delivery.sequence)) is not None:
+            earlier.reply = delivery.reply  # redelivered after a restart or a stall, and already under way
+            self._wanted.set()
+            return
+        self.held[delivery.sequence] = delivery
+        self._receive(delivery)
+
+    async def _keep_standing(self) -> None:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def tick() -> None:
+            nonlocal timer
+            self._wanted.set()
+            timer = loop.call_later(0.25, tick)
+
+        timer = loop.call_later(0.25, tick)
+        try:
+            while True:
+                await self._wanted.wait()
+                self._wanted.clear()
+                self._top_up()
+        finally:
+            timer.cancel()
+
+    def _top_up(self) -> None:
+        orders, now = self._orders, time.monotonic()
+        if self._generation != self._bus.generation:
+            self._generation, self._on_order = self._bus.generation, 0
+            orders.clear()
+        while orders and orders[0][1] < now:
+            self._on_order -= int(orders.popleft()[0])
+        room = self.window - len(self.held) - self._on_order
+        # While plenty is on order, waiting for more room saves requests.
+        if room <= 0 or room < self._on_order:
+            return
+        if self._bus.send(f"$JS.API.CONSUMER.MSG.NEXT.{self.path}", _PULL % room, self._inbox):
+            orders.append([room, now + PULL_LIFE_S + 0.5])
+            self._on_order += room

@@ -1,0 +1,208 @@
+"""Reads and conditional writes on one stream, repeated through outages, for bodies of any size."""
+
+import asyncio
+import base64
+import itertools
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import structlog
+
+from guildry.bus import errors
+from guildry.bus.blobs import POINTER, Blobs
+from guildry.bus.connection import REQUEST_TIMEOUT_S, Bus, back_off
+from guildry.bus.errors import BlobMissing, Interrupted, JetStreamError
+from guildry.bus.fence import Fence
+from guildry.bus.wire import Received
+from guildry.core.codec import from_json, to_json
+from guildry.core.message import JsonDict
+
+EXPECTED = "Nats-Expected-Last-Subject-Sequence"
+EVERYTHING = ">"
+PAGE = 256
+# Trimming removes an object that nothing points at after this long, so a delayed write uploads again.
+UPLOAD_LIFE_S = 120.0
+
+log = structlog.get_logger()
+
+
+class Entry(NamedTuple):
+    subject: str
+    sequence: int
+    body: bytes
+    stamp: str
+
+    @property
+    def at(self) -> float:
+        return parse_time(self.stamp)
+
+
+def parse_time(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()
+
+
+def format_time(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).isoformat()
+
+
+class Stream:
+    def __init__(self, bus: Bus, name: str, blobs: Blobs) -> None:
+        self.bus = bus
+        self.name = name
+        self.blobs = blobs
+
+    async def put(self, subject: str, body: bytes, headers: str, fence: Fence | None = None) -> int | None:
+        """The stored message's sequence, or None if an expectation in `headers` didn't hold."""
+        bus, stored, uploaded_at = self.bus, body, 0.0
+        large = len(body) > 4096 and len(body) > self.blobs.inline_limit
+        tries = 0
+        while True:
+            if not bus.client.is_connected:
+                await bus.connected()
+            if large and time.time() - uploaded_at > UPLOAD_LIFE_S / 2:
+                stored, uploaded_at = await self.blobs.put(body, self.name, subject), time.time()
+            if fence is not None and time.time() > fence.until:
+                await fence.check()
+            try:
+                answer = from_json((await bus.request(subject, stored, headers)).data)
+            except Interrupted as interruption:
+                problem = str(interruption)
+            else:
+                if "error" not in answer:
+                    sequence: int = answer["seq"]
+                    return sequence
+                if answer["error"].get("err_code") == errors.WRONG_LAST_SEQUENCE:
+                    # An earlier try may have been stored although its answer was lost.
+                    last = await self.last(subject, resolve=False) if tries else None
+                    return last.sequence if last and last.body == stored else None
+                problem = answer["error"].get("description")  # a race on three servers, or a full disk
+            if tries % 30 == 8:
+                log.warning("waiting to store a message", stream=self.name, cause=problem)
+            await back_off(tries)
+            tries += 1
+
+    async def last(self, subject: str, resolve: bool = True) -> Entry | None:
+        return await self._get({"last_by_subj": subject}, resolve)
+
+    async def first_since(self, at: float) -> Entry | None:
+        return await self._get({"start_time": format_time(at)}, resolve=False)
+
+    async def next(self, subject: str, after: int, resolve: bool = False) -> Entry | None:
+        return await self._get({"seq": after + 1, "next_by_subj": subject}, resolve)
+
+    async def walk(self, subject: str) -> AsyncIterator[Entry]:
+        """Like `scan`, but slower and never behind, because the leader answers."""
+        after = 0
+        while entry := await self.next(subject, after, resolve=True):
+            yield entry
+            after = entry.sequence
+
+    async def _get(self, request: JsonDict, resolve: bool) -> Entry | None:
+        missing = b""
+        while True:
+            try:
+                found = (await self.bus.api(f"STREAM.MSG.GET.{self.name}", request))["message"]
+            except JetStreamError as error:
+                if error.code == errors.NO_MESSAGE_FOUND:
+                    return None
+                raise
+            body = base64.b64decode(found.get("data", ""))
+            try:
+                whole = await self.blobs.resolve(body) if resolve else body
+            except BlobMissing:
+                if body == missing:
+                    raise
+                missing = body  # replaced and trimmed between the two reads, unless it recurs
+            else:
+                return Entry(found["subject"], found["seq"], whole, found["time"])
+
+    async def scan(
+        self, subject: str, after: int = 0, since: float | None = None, resolve: bool = True, page: int = PAGE
+    ) -> AsyncIterator[Entry]:
+        """What matches, in order. A follower may answer, so the newest messages may be missing.
+
+        For each page the server visits every stored subject that matches, except for EVERYTHING in a
+        stream with no gaps.
+        """
+        while True:
+            start = {"start_time": format_time(since)} if since and not after else {"seq": after + 1}
+            request = {**start, "next_by_subj": subject, "batch": page, "max_bytes": 2**22}
+            entries, more = await self._page(request)
+            for entry in entries:
+                after = entry.sequence
+                if resolve and entry.body.startswith(POINTER):
+                    try:
+                        entry = entry._replace(body=await self.blobs.resolve(entry.body))
+                    except BlobMissing:
+                        continue  # trimmed meanwhile
+                yield entry
+            if not more:
+                return
+
+    async def _page(self, request: JsonDict) -> tuple[list[Entry], bool]:
+        for tries in itertools.count():
+            try:
+                return await self._try_page(request)
+            except (Interrupted, TimeoutError):
+                await self.info()  # raises if the stream is gone
+                await back_off(tries)
+        raise AssertionError
+
+    async def _try_page(self, request: JsonDict) -> tuple[list[Entry], bool]:
+        entries: list[Entry] = []
+        end: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+
+        def receive(message: Received) -> None:
+            headers = message.headers or {}
+            if "Status" not in headers:
+                subject, sequence = headers["Nats-Subject"], int(headers["Nats-Sequence"])
+                entries.append(Entry(subject, sequence, message.data, headers["Nats-Time-Stamp"]))
+            elif not end.done():
+                end.set_result(headers)
+
+        inbox = self.bus.new_inbox()
+        subscription = await self.bus.subscribe(inbox, receive)
+        try:
+            self.bus.send(f"$JS.API.DIRECT.GET.{self.name}", to_json(request), inbox)
+            async with asyncio.timeout(REQUEST_TIMEOUT_S):
+                status = await end
+        finally:
+            await self.bus.unsubscribe(subscription)
+        if status["Status"] not in ("204", "404"):
+            raise Interrupted(status.get("Description", status["Status"]))
+        return entries, bool(entries) and status.get("Nats-Num-Pending", "0") != "0"
+
+    async def info(self) -> JsonDict:
+        return await self.bus.api(f"STREAM.INFO.{self.name}")
+
+    async def last_sequence(self) -> int:
+        return int((await self.info())["state"]["last_seq"])
+
+    async def subjects(self, subject: str) -> list[str]:
+        found: list[str] = []
+        while True:
+            request = {"subjects_filter": subject, "offset": len(found)}
+            page = await self.bus.api(f"STREAM.INFO.{self.name}", request)
+            names = page["state"].get("subjects") or {}
+            found += names
+            if not names or len(found) >= page.get("total", 0):
+                return found
+
+    async def delete(self, sequence: int) -> None:
+        """Removes that one message, so a newer value of the same key is safe."""
+        try:
+            await self.bus.api(f"STREAM.MSG.DELETE.{self.name}", {"seq": sequence, "no_erase": True})
+        except JetStreamError as error:
+            if error.code not in (errors.NO_MESSAGE_FOUND, errors.SEQUENCE_NOT_FOUND, errors.DELETE_FAILED):
+                raise
+
+    async def purge(self, subject: str | None = None, through: int | None = None) -> None:
+        request: JsonDict = {"filter": subject} if subject else {}
+        if through is not None:
+            # The server takes a purge below sequence 1 for a purge of everything.
+            if through < 1:
+                return
+            request["seq"] = through + 1
+        await self.bus.api(f"STREAM.PURGE.{self.name}", request)

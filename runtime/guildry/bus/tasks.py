@@ -1,0 +1,15 @@
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+
+async def stop_tasks(tasks: Iterable[asyncio.Task[Any] | None]) -> None:
+    """Cancels until they have ended: nats-py, and `wait_for` before Python 3.12, can swallow one cancel."""
+    running = {task for task in tasks if task is not None}
+    while running:
+        for task in running:
+            task.cancel()
+        ended, running = await asyncio.wait(running, timeout=0.25)
+        for task in ended:
+            if not task.cancelled():
+                task.exception()
