@@ -1,0 +1,80 @@
+"""Calls another agent in a child run, and holds no worker while that runs."""
+
+import time
+from typing import Any
+
+from guildry.bus.store import GuildStore
+from guildry.core.codec import from_json, to_json
+from guildry.core.effects import StartRun
+from guildry.core.ids import derive_id, derive_run_id
+from guildry.core.message import RAW_JSON_FORMAT, AgentTag, Caller, Message, RunInfo
+from guildry.core.records import CALL, RunRecord
+from guildry.core.signals import Fatal, GuardrailExceeded, Park
+from guildry.llm.errors import CallFailed
+from guildry.llm.journal import Journal
+from guildry.llm.scope import overrides_of
+from guildry.spec import AgentSpec
+from guildry.spec.topics import INBOX_PREFIX
+
+# A limit that stopped the child has been reached by its parent too.
+_GUARDRAILS = ("BudgetExceeded", "MaxCyclesExceeded", "MaxLoopMessagesExceeded")
+
+
+class UnknownAgent(Fatal):
+    pass
+
+
+async def find_agent(store: GuildStore | None, name: str) -> AgentSpec:
+    if store is None:
+        raise UnknownAgent(f"agent {name!r} can be called only from within a running guild")
+    agents = await store.agents()
+    found = [each for each in agents if each.id == name] or [each for each in agents if each.name == name]
+    if not found:
+        raise UnknownAgent(f"the guild has no agent {name!r}; it has {', '.join(each.id for each in agents)}")
+    return found[0]
+
+
+async def call_agent(journal: Journal, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
+    payload = from_json(to_json(payload))
+    call_id = journal.next_id("call", agent, payload)
+    ending = journal.answer_to(call_id, lambda answer: answer["status"] != "completed")
+    if ending is None:
+        raise await _start(journal, call_id, await find_agent(journal.host.store, agent), payload, format)
+    if ending["status"] == "completed":
+        return ending["output"]
+    error = ending["error"]
+    if error["type"] in _GUARDRAILS:
+        raise GuardrailExceeded(error["type"], error["message"])
+    raise CallFailed(f"{agent}: {error['type']}: {error['message']}", ending["run_id"], error["type"])
+
+
+async def _start(journal: Journal, call_id: str, callee: AgentSpec, payload: Any, format: str) -> Park:
+    host, now = journal.host, time.time()
+    assert host.store is not None
+    incoming, me = host.message, host.config.agent
+    # With the delivery's id, so that a retry after a failed call gets a new run.
+    child_id = derive_run_id(call_id, host.commit_id)
+    parent = await host.store.runs.record(incoming.run_id)
+    timeout_s = parent.timeout_s if parent else host.config.settings.run_timeout_s
+    deadline = parent.deadline if parent else now + timeout_s
+    caller = Caller(incoming.run_id, host.commit_id, callee.id)
+    root_id = incoming.run.root_id or incoming.run_id
+    inbox = INBOX_PREFIX + callee.id
+    first = Message(
+        id=derive_id(child_id, "input"),
+        sender=AgentTag(me.id, me.name),
+        topics=inbox,
+        topic_published_to=inbox,
+        payload=payload,
+        format=format,
+        priority=incoming.priority,
+        recipient_list=[AgentTag(callee.id, callee.name)],
+        session_state=incoming.session_state,
+        traceparent=incoming.traceparent,
+        run=RunInfo(child_id, deadline, caller, root_id, overrides_of(incoming).to_dict() or None),
+        visits=incoming.visits | {me.id: incoming.visits.get(me.id, 0) + 1},
+        echo=True,
+    )
+    event = await journal.event_once_parked("call_started", child_id, child_run_id=child_id, agent=callee.id)
+    start = StartRun(RunRecord(first, now, deadline, timeout_s))
+    return Park(CALL, call_id, child_run_id=child_id, detail={"agent": callee.id}, effects=[start, event])

@@ -1,0 +1,62 @@
+"""What a model call, a tool or a child run can fail with."""
+
+from guildry.core.signals import Fatal
+
+
+class ModelError(Exception):
+    """The model gave no usable answer."""
+
+
+class ModelUnavailable(ModelError):
+    """A 429, a 5xx, a lost connection or an empty answer: another try may work."""
+
+    default_retries = 3  # for an agent that doesn't set `max_retries`
+
+    def __init__(self, message: str, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class ModelRequestRefused(ModelError, Fatal):
+    """The request itself is at fault, so sending it again would change nothing."""
+
+
+class KeyRefused(ModelError, Fatal):
+    """No request can succeed with this key."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class ModelNotConfigured(ModelError, Fatal):
+    pass
+
+
+class InvalidModelOutput(ModelError):
+    """The answer wasn't the JSON that was asked for, even when asked again."""
+
+
+class ToolUnavailable(Exception):
+    default_retries = 3
+
+
+class MaxIterationsExceeded(Fatal):
+    pass
+
+
+class ApprovalTimeout(Fatal):
+    pass
+
+
+class Rejected(Fatal):
+    pass
+
+
+class CallFailed(Exception):
+    """A child run failed or was cancelled."""
+
+    def __init__(self, message: str, run_id: str, error_type: str) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+        self.error_type = error_type

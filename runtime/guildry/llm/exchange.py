@@ -1,0 +1,55 @@
+"""Requests and answers in a form that is the same for every provider, and that the journal stores."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from guildry.core.message import JsonDict
+
+OnText = Callable[[str], Awaitable[None]]
+
+
+class ToolCall(Struct, omit_defaults=True):
+    id: str
+    name: str
+    arguments: str  # as the model wrote them, which may not be JSON
+
+
+class Turn(Struct, omit_defaults=True):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: list[ToolCall] = []
+    answers: ToolCall | None = None  # the call whose result a tool turn is
+    # A thinking model's own form of its turn: some providers insist on getting their signatures back.
+    native: Any = None
+
+
+class ToolSchema(Struct):
+    name: str
+    description: str
+    parameters: JsonDict
+
+
+class Request(Struct, omit_defaults=True):
+    model: str  # provider/model
+    turns: list[Turn]
+    tools: list[ToolSchema] = []
+    settings: JsonDict = {}  # by the field names of RequestOverrides
+    wants_object: bool = False
+
+
+class Answer(Struct, omit_defaults=True):
+    turn: Turn
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    finish_reason: str | None = None
+
+
+class Backend(Protocol):
+    async def ask(self, request: Request, on_text: OnText | None) -> Answer:
+        """One try. The answer is streamed if there is an `on_text`."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,187 @@
+"""The record of what one input has already done outside the guild, so that a replay doesn't do it again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from guildry.bus.bucket import key_of
+from guildry.core.codec import check_size, from_json, to_json
+from guildry.core.effects import RecordEvent
+from guildry.core.ids import derive_id
+from guildry.core.message import JsonDict
+from guildry.core.records import ASIDE, DEAD, RETRY, RunEvent
+from guildry.core.signals import Fatal, Park, Pause
+from guildry.llm.host import Host
+from guildry.llm.scope import current_scope
+
+T = TypeVar("T")
+
+_LONGEST_EVENT_TEXT = 16_000
+
+# The id of the outside call that is under way, within which other calls are numbered.
+_within: ContextVar[str] = ContextVar("guildry_outside_call", default="")
+_locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+
+
+class Entry(msgspec.Struct):
+    value: Any
+
+
+class ResultNotStorable(Fatal):
+    pass
+
+
+def lock_of(*name: object) -> asyncio.Lock:
+    """One lock for each name in this event loop, for as long as anyone holds or awaits it."""
+    return _locks.setdefault((asyncio.get_running_loop(), *name), asyncio.Lock())
+
+
+def shortened(text: str) -> str:
+    half = _LONGEST_EVENT_TEXT // 2
+    return text if len(text) <= _LONGEST_EVENT_TEXT else f"{text[:half]} [...] {text[-half:]}"
+
+
+class Journal:
+    def __init__(self, host: Host, entries: dict[str, Entry] | None = None) -> None:
+        """Where the host has no store, `entries` is what keeps them from one execution to the next."""
+        self.host = host
+        message, config = host.message, host.config
+        # Not the delivery's id, which changes with every retry and release.
+        self._id = derive_id(config.namespace, config.guild, message.run_id, message.id, config.agent.id)
+        self._occurrences: Counter[str] = Counter()
+        self._without_store = {} if entries is None else entries
+        self._under_way: set[asyncio.Future[None]] = set()
+        self._leaving: Park | Pause | None = None
+        self.used_its_turn = False  # at a rate limit
+
+    @classmethod
+    def of(cls, host: Host) -> Journal:
+        if host.journal is None:
+            host.journal = cls(host)
+        return host.journal
+
+    @property
+    def idempotency_key(self) -> str:
+        return _within.get() or self._id
+
+    def next_id(self, *request: Any) -> str:
+        """The same in every execution. Only equal requests are numbered, so concurrent calls may race."""
+        text = json.dumps(msgspec.to_builtins(request), sort_keys=True)
+        digest = derive_id(self.idempotency_key, text)
+        self._occurrences[digest] += 1
+        return derive_id(digest, str(self._occurrences[digest]))
+
+    async def get(self, entry_id: str) -> Entry | None:
+        if (store := self.host.store) is None:
+            return copy.deepcopy(self._without_store.get(entry_id))
+        return await store.records.get(self._key(entry_id), Entry)
+
+    async def put(self, entry_id: str, value: Any) -> None:
+        if (store := self.host.store) is None:
+            self._without_store[entry_id] = Entry(copy.deepcopy(value))
+        else:
+            await store.records.put(self._key(entry_id), Entry(value))
+
+    async def record(self, entry_id: str, produce: Callable[[], Awaitable[Any]]) -> tuple[Any, bool]:
+        """The recorded value, or else what `produce` gives, as JSON; and whether it is new."""
+        # An earlier execution's call may still be under way here, in a task that the handler left behind.
+        async with lock_of("journal", entry_id):
+            if (entry := await self.get(entry_id)) is not None:
+                return entry.value, False
+            if self._leaving is not None:
+                raise self._leaving
+            done = asyncio.get_running_loop().create_future()
+            self._under_way.add(done)
+            outer = _within.set(entry_id)
+            try:
+                value = _stored_form(await produce())
+                # Paid for by now, so a timeout must not keep it from being written.
+                return await asyncio.shield(self._create(entry_id, value)), True
+            finally:
+                _within.reset(outer)
+                self._under_way.discard(done)
+                done.set_result(None)
+
+    @contextlib.asynccontextmanager
+    async def leaving_together(self) -> AsyncIterator[None]:
+        """Holds back a Park or a Pause until the calls beside this one are recorded."""
+        try:
+            yield
+        except (Park, Pause) as signal:
+            if not _within.get():
+                self._leaving = self._leaving or signal
+                while self._under_way:
+                    await asyncio.wait(self._under_way)
+            raise
+
+    def has_answer(self, question: str) -> bool:
+        return (resume := self.host.message.resume) is not None and question in resume.answers
+
+    def answer_to(self, question: str, is_failure: Callable[[Any], bool]) -> Any:
+        """What a hold was released with, or None. A retry of the message doesn't settle for a failure."""
+        if (resume := self.host.message.resume) is None or (answer := resume.answers.get(question)) is None:
+            return None
+        return None if resume.reason in (RETRY, DEAD, ASIDE) and is_failure(answer) else answer
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Calls users' code, sync or async, off the event loop if need be."""
+        result = function() if inspect.iscoroutinefunction(function) else await self.host.run_sync(function)
+        return await result if inspect.isawaitable(result) else result
+
+    async def event(self, kind: str, about: str, /, **data: Any) -> None:
+        """Stored once for each kind and subject, however often it is replayed."""
+        made = self._event(kind, about, data)
+        if (store := self.host.store) is not None:
+            await store.runs.record_event(self.host.message.run_id, made.event_id, made.event)
+        await _tell_the_runner(made.event)
+
+    async def event_once_parked(self, kind: str, about: str, /, **data: Any) -> RecordEvent:
+        """An effect for a Park, so that the event is stored only if the hold is, and after it."""
+        made = self._event(kind, about, data)
+        await _tell_the_runner(made.event)
+        return made
+
+    def _event(self, kind: str, about: str, data: JsonDict) -> RecordEvent:
+        data = {"message_id": self.host.message.id, **data}
+        return RecordEvent(f"{about}-{kind}", RunEvent(kind, time.time(), self.host.config.agent.id, data))
+
+    async def has_event(self, kind: str, about: str) -> bool:
+        store, key = self.host.store, key_of("event", self.host.message.run_id, f"{about}-{kind}")
+        return store is not None and await store.records.get(key, RunEvent) is not None
+
+    def _key(self, entry_id: str) -> str:
+        return key_of("journal", self.host.message.run_id, entry_id)
+
+    async def _create(self, entry_id: str, value: Any) -> Any:
+        """When two workers raced, both go on with the first one's value."""
+        if (store := self.host.store) is None:
+            await self.put(entry_id, value)
+        elif not await store.records.create(self._key(entry_id), Entry(value)) and (
+            first := await self.get(entry_id)
+        ):
+            return first.value
+        return value
+
+
+async def _tell_the_runner(event: RunEvent) -> None:
+    if (scope := current_scope.get()) and scope.on_event:
+        await scope.on_event(event)
+
+
+def _stored_form(value: Any) -> Any:
+    try:
+        return from_json(check_size(to_json(value), "it"))
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise ResultNotStorable(f"the call was made, but its result can't be recorded: {error}") from None

@@ -1,0 +1,169 @@
+"""Tools of MCP servers, over connections that are made again when a server has restarted."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from typing import Any, cast
+
+import httpx2
+import mcp
+from mcp import types
+from mcp.client.streamable_http import streamable_http_client
+
+from guildry.core.message import JsonDict
+from guildry.llm.errors import ModelNotConfigured, ToolUnavailable
+from guildry.llm.journal import Journal
+from guildry.llm.tools import Tool
+from guildry.spec.tools import McpServer, ToolSpec
+
+_CONNECT_TIMEOUT_S = 60
+
+
+class McpToolError(Exception):
+    pass
+
+
+class McpConnection:
+    def __init__(self, server: McpServer, folder: str | None) -> None:
+        self._server = server
+        self._folder = folder
+        self._name = server.url.partition("?")[0] if server.url else server.command
+        self._client: mcp.Client | None = None
+        self._holder: asyncio.Task[None] | None = None
+        self._checking = asyncio.Lock()
+        self._tools: list[types.Tool] = []
+        for variable in (*server.env, *filter(None, [server.token_env])):
+            if variable not in os.environ:
+                raise ModelNotConfigured(f"MCP server {self._name} needs {variable}, which is not set")
+        # The HTTP client would refuse it with an error that quotes it.
+        token = os.environ[server.token_env].strip() if server.token_env else ""
+        if not (token.isascii() and token.isprintable()):
+            raise ModelNotConfigured(f"{server.token_env} holds characters that a bearer token can't have")
+
+    async def tools(self) -> list[types.Tool]:
+        if not self._tools:
+            await self.check()
+        return self._tools
+
+    async def check(self) -> None:
+        """Proves the connection before a call, since a call that is cut off can't safely be repeated."""
+        async with self._checking:
+            if self._client is not None:
+                with contextlib.suppress(Exception):
+                    return await self._list(self._client)
+            await self.close()
+            connected: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
+            self._holder = asyncio.create_task(self._hold(connected))
+            try:
+                self._client = await asyncio.wait_for(connected, _CONNECT_TIMEOUT_S)
+                await self._list(self._client)
+            except Exception as error:
+                await self.close()
+                raise ToolUnavailable(f"can't reach MCP server {self._name}: {_cause(error)}") from None
+
+    async def call(self, name: str, arguments: JsonDict, idempotency_key: str) -> Any:
+        if self._client is None:
+            raise ToolUnavailable(f"the connection to MCP server {self._name} was lost")
+        meta = cast(Any, {"guildry.dev/idempotency-key": idempotency_key})
+        try:
+            result = await self._client.call_tool(name, arguments, self._server.timeout_s, meta=meta)
+        except Exception as error:
+            raise McpToolError(
+                f"the call gave no result, and may have taken effect: {_cause(error)}"
+            ) from None
+        text = "\n".join(map(_text_of, result.content))
+        if result.is_error:
+            raise McpToolError(text)
+        return text or result.structured_content
+
+    async def close(self) -> None:
+        self._client, holder, self._holder = None, self._holder, None
+        if holder is not None:
+            holder.cancel()
+            await asyncio.wait([holder])
+
+    async def _list(self, client: mcp.Client) -> None:
+        async with asyncio.timeout(self._server.timeout_s):
+            page = await client.list_tools()
+            tools = list(page.tools)
+            while page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+                tools += page.tools
+        self._tools = tools
+
+    async def _hold(self, connected: asyncio.Future[mcp.Client]) -> None:
+        """The SDK's connection must be opened and closed by one task, which a failure of it cancels."""
+        server = self._server
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                transport: Any
+                if server.url is None:
+                    transport = self._program()
+                else:
+                    token = os.environ[server.token_env].strip() if server.token_env else None
+                    headers = {"Authorization": f"Bearer {token}"} if token else {}
+                    http = httpx2.AsyncClient(headers=headers, timeout=server.timeout_s)
+                    transport = streamable_http_client(
+                        server.url, http_client=await stack.enter_async_context(http)
+                    )
+                connected.set_result(await stack.enter_async_context(mcp.Client(transport, cache=None)))
+                await asyncio.Event().wait()
+        except Exception as error:
+            if not connected.done():
+                connected.set_exception(error)
+
+    def _program(self) -> mcp.StdioServerParameters:
+        server = self._server
+        # `python` means the worker's own, on a laptop as in a pod.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        env = {"PATH": path} | {name: os.environ[name] for name in server.env}
+        return mcp.StdioServerParameters(
+            command=server.command or "", args=server.args, env=env, cwd=self._folder
+        )
+
+
+class McpTool(Tool):
+    def __init__(self, spec: ToolSpec, connection: McpConnection, listed: types.Tool) -> None:
+        super().__init__(spec, _offered_as(listed.name), listed.description or "", listed.input_schema)
+        self._connection = connection
+        self._own_name = listed.name
+        self.bind = {
+            name: each for name, each in spec.bind.items() if name in self.parameters.get("properties", {})
+        }
+
+    async def prepare(self) -> None:
+        await self._connection.check()
+
+    async def run(self, journal: Journal, arguments: JsonDict) -> Any:
+        return await self._connection.call(self._own_name, arguments, journal.idempotency_key)
+
+
+async def mcp_tools(spec: ToolSpec, connection: McpConnection) -> list[McpTool]:
+    offered = [McpTool(spec, connection, listed) for listed in await connection.tools()]
+    chosen = [tool for tool in offered if spec.name in (None, tool.name)]
+    if not chosen and spec.name is not None:
+        names = ", ".join(tool.name for tool in offered)
+        raise ModelNotConfigured(
+            f"the MCP server has no tool {spec.name!r}. Name one of {names}, or none for all"
+        )
+    if stray := set(spec.bind).difference(*(tool.bind for tool in chosen)):
+        raise ModelNotConfigured(f"`bind` names {', '.join(sorted(stray))}, which no chosen MCP tool takes")
+    return chosen
+
+
+def _offered_as(name: str) -> str:
+    """MCP allows more in a name than providers do."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+
+
+def _text_of(block: Any) -> str:
+    text = getattr(getattr(block, "resource", block), "text", None)
+    return str(text if text is not None else f"[{block.type} {getattr(block, 'uri', 'left out')}]")
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) or type(error).__name__

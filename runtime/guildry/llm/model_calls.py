@@ -1,0 +1,188 @@
+"""One model call: replayed from the journal, or else admitted, made, recorded and charged."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+
+import msgspec
+
+from guildry.core.signals import Pause
+from guildry.llm import spans
+from guildry.llm.accounts import Accounts
+from guildry.llm.backends import Backends, stand_ins
+from guildry.llm.errors import KeyRefused, ModelError, ModelNotConfigured, ModelUnavailable
+from guildry.llm.exchange import Answer, OnText, Request, Turn
+from guildry.llm.journal import Journal, shortened
+from guildry.llm.rate_limits import RateLimiter
+from guildry.llm.scope import current_scope
+from guildry.llm.tokens import Token, send_token
+from guildry.llm.usage import Usage
+from guildry.spec.models import LLMBinding
+from guildry.spec.prices import cost_of, unpriced
+
+_EVENT = "model_call"
+_UNCAPPED_ANSWER_TOKENS = 4096
+_WRITE_OFF_S = 5  # a worker that is stopping can't wait out an outage
+_FRAMING_TOKENS = 8  # around each turn
+_PREAMBLE_TOKENS = 64  # that a chat template may add
+
+
+class Paid(msgspec.Struct):
+    answer: Answer
+    usage: Usage
+    model: str
+    started_at: float
+
+
+def tokens_in(turns: list[Turn], bytes_per_token: int = 4) -> int:
+    """A guess, for the time before the provider has counted, and for servers that don't."""
+    texts = [text for turn in turns for text in (turn.content, *(call.arguments for call in turn.tool_calls))]
+    return sum(
+        len(text.encode(errors="replace")) for text in texts
+    ) // bytes_per_token + _FRAMING_TOKENS * len(turns)
+
+
+class ModelCall:
+    def __init__(
+        self, journal: Journal, backends: Backends, call_id: str, request: Request, overridden: bool
+    ) -> None:
+        self._journal = journal
+        self._host = host = journal.host
+        self._backends = backends
+        self._id = call_id
+        self._request = request
+        self._overridden = overridden
+        self._binding = LLMBinding.of(request.model)
+        self._provider = backends.provider(self._binding)
+        self._accounts = Accounts(host, host.store, call_id) if host.store else None
+        self._limiter: RateLimiter | None = None
+        if host.store is not None and (limit := self._provider.rate_limit):
+            self._limiter = RateLimiter(journal, host.store, self._binding.provider, limit)
+        self._streamed: list[str] = []
+
+    async def run(self, listeners: list[OnText], streams: bool) -> Paid:
+        journal = self._journal
+
+        async def pass_on(text: str) -> None:
+            host = self._host
+            if host.store is not None:
+                piece = Token(host.config.agent.id, self._id, len(self._streamed), text)
+                send_token(host.store, host.message.run.root_id or host.message.run_id, piece)
+            self._streamed.append(text)
+            for listener in listeners:
+                await listener(text)
+
+        try:
+            value, fresh = await journal.record(
+                self._id, lambda: self._make(pass_on if streams or listeners else None)
+            )
+            paid = msgspec.convert(value, Paid)
+            # The event is written last, so it shows that the call has been charged.
+            if fresh or not await journal.has_event(_EVENT, self._id):
+                await asyncio.shield(self._account_for(paid, self._id))
+            else:
+                await self._announce(paid, self._id)
+        finally:
+            if self._accounts is not None:
+                await self._accounts.release()
+        if not fresh and paid.answer.turn.content:
+            for listener in listeners:
+                await listener(paid.answer.turn.content)
+        return paid
+
+    async def _make(self, on_text: OnText | None) -> Paid:
+        request, backend = self._request, await self._backends.get(self._binding)
+        await self._admit()
+        started_at = time.time()
+        with spans.model_span(self._host, self._binding, request) as span:
+            try:
+                answer = await backend.ask(request, on_text)
+            except KeyRefused as error:
+                if self._overridden or self._host.store is None:
+                    raise  # one caller's choice of model must not stop the agent for all
+                raise Pause(error.reason, str(error)) from None
+            except ModelUnavailable as error:
+                if self._limiter is not None and error.retry_after_s:
+                    await self._limiter.close_for(error.retry_after_s)
+                if self._streamed:
+                    await self._write_off(
+                        Answer(Turn("assistant", "".join(self._streamed))), started_at, error
+                    )
+                raise
+            except asyncio.CancelledError:
+                # Or a handler that stops reading its streams would pass every cap.
+                if self._streamed:
+                    part = Answer(Turn("assistant", "".join(self._streamed)))
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_WRITE_OFF_S):
+                            await self._write_off(part, started_at, ModelError("the stream was abandoned"))
+                raise
+            spans.note_answer(span, answer)
+            if not answer.turn.content.strip() and not answer.turn.tool_calls:
+                hint = ", as it used up max_tokens" if answer.finish_reason == "length" else ""
+                empty = ModelUnavailable(f"{request.model}: the answer is empty{hint}")
+                await self._write_off(answer, started_at, empty)
+                raise empty
+        return self._priced(answer, started_at)
+
+    async def _admit(self) -> None:
+        request, settings = self._request, self._host.config.settings
+        max_tokens = request.settings.get("max_tokens")
+        tools = len(msgspec.json.encode(request.tools))
+        if self._accounts is not None:
+            # No token is shorter than a byte.
+            most_in = tokens_in(request.turns, 1) + tools + _PREAMBLE_TOKENS
+            most_out = max_tokens or _UNCAPPED_ANSWER_TOKENS
+            cost = cost_of(self._binding, self._provider, most_in, most_out) if settings.caps_cost else 0
+            if cost is None and not stand_ins:
+                raise ModelNotConfigured(unpriced(self._binding))
+            await self._accounts.reserve(Usage(1, most_in, most_out, cost), self._provider.timeout_s + 60)
+        if self._limiter is not None:
+            await self._limiter.wait(tokens_in(request.turns) + tools // 4, max_tokens)
+
+    def _priced(self, answer: Answer, started_at: float) -> Paid:
+        tokens = (
+            answer.input_tokens or tokens_in(self._request.turns),
+            answer.output_tokens or tokens_in([answer.turn]),
+        )
+        cost = cost_of(
+            self._binding, self._provider, *tokens, answer.cache_read_tokens, answer.cache_write_tokens
+        )
+        return Paid(answer, Usage(1, *tokens, cost), self._request.model, started_at)
+
+    async def _write_off(self, answer: Answer, started_at: float, error: Exception) -> None:
+        """A useless answer is paid for too, but it isn't one to replay."""
+        await self._account_for(self._priced(answer, started_at), secrets.token_hex(12), str(error))
+
+    async def _account_for(self, paid: Paid, payment_id: str, error: str | None = None) -> None:
+        if self._accounts is not None:
+            await self._accounts.charge(paid.usage, payment_id)
+        if self._limiter is not None and self._limiter.has_booked:
+            await self._limiter.settle(paid.usage.input_tokens, paid.usage.output_tokens)
+        await self._announce(paid, payment_id, error)
+
+    async def _announce(self, paid: Paid, payment_id: str, error: str | None = None) -> None:
+        if (scope := current_scope.get()) and scope.on_usage:
+            scope.on_usage(paid.usage)
+        turns, said = self._request.turns, paid.answer.turn
+        # What is new since the model last spoke: earlier turns are in earlier events.
+        spoke = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
+        await self._journal.event(
+            _EVENT,
+            payment_id,
+            call_id=self._id,
+            model=paid.model,
+            started_at=paid.started_at,
+            system=shortened(turns[0].content) if turns[0].role == "system" else None,
+            prompt=shortened(
+                "\n\n".join(each.content for each in turns[spoke + 1 :] if each.role != "system")
+            ),
+            answer=shortened(said.content),
+            tool_calls=[
+                {"name": call.name, "arguments": shortened(call.arguments)} for call in said.tool_calls
+            ],
+            finish_reason=paid.answer.finish_reason,
+            usage=paid.usage.to_dict(),
+            error=error,
+        )

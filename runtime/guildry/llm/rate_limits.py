@@ -1,0 +1,100 @@
+"""Spaces a provider's requests evenly, across all the replicas of a guild."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from guildry.bus.bucket import GUILD_WIDE, key_of
+from guildry.bus.store import GuildStore
+from guildry.core.records import RATE_LIMIT
+from guildry.core.signals import Park
+from guildry.llm.journal import Journal, lock_of
+from guildry.spec.spending import RateLimit
+
+_SHORT_WAIT_S = 2.0  # not worth parking for
+_FIRST_GUESS_TOKENS = 512
+
+
+class Gate(Struct, omit_defaults=True):
+    opens_at: float = 0  # this alone enforces the limit
+    # When the last parked message is due. It only spreads their return, so one that comes late does no harm.
+    queue_ends: float = 0
+    usual_output: float | None = None
+
+
+class RateLimiter:
+    """One request's passage."""
+
+    def __init__(self, journal: Journal, store: GuildStore, provider: str, limit: RateLimit) -> None:
+        self._journal = journal
+        self._store = store
+        self._limit = limit
+        # A new limit starts with an empty queue.
+        name = f"{provider} {limit.requests_per_minute} {limit.tokens_per_minute}"
+        self._key = key_of("rate", GUILD_WIDE, name)
+        self._booked_s = 0.0
+
+    @property
+    def has_booked(self) -> bool:
+        return self._booked_s > 0
+
+    async def wait(self, input_tokens: int, max_tokens: int | None) -> None:
+        journal, host = self._journal, self._journal.host
+        resume = host.message.resume
+        has_queued = resume is not None and resume.reason == RATE_LIMIT and not journal.used_its_turn
+        has_queued = has_queued or host.config.agent.ordered  # which waits in place, unmarked
+        journal.used_its_turn = True
+        start, admitted = 0.0, False
+
+        def book(gate: Gate) -> None:
+            nonlocal start, admitted
+            now = time.time()
+            output = min(max_tokens or 2**31, gate.usual_output or max_tokens or _FIRST_GUESS_TOKENS)
+            self._booked_s = self._span_s(input_tokens + output)
+            admitted = gate.opens_at <= now + _SHORT_WAIT_S and (has_queued or gate.queue_ends <= now)
+            if admitted:
+                start = max(now, gate.opens_at)
+                gate.opens_at = start + self._booked_s
+            else:
+                start = max(gate.opens_at, gate.queue_ends)
+                gate.queue_ends = start + self._booked_s
+
+        await self._change(book)
+        if not admitted:
+            raise Park(RATE_LIMIT, due=start, pauses_deadline=True)
+        if (wait_s := start - time.time()) > 0:
+            limit = host.time_limit
+            if limit is not None and not limit.expired() and (ends := limit.when()) is not None:
+                limit.reschedule(ends + wait_s)
+            await asyncio.sleep(wait_s)
+
+    async def settle(self, input_tokens: int, output_tokens: int) -> None:
+        def correct(gate: Gate) -> None:
+            excess_s = self._span_s(input_tokens + output_tokens) - self._booked_s
+            gate.opens_at = (max(gate.opens_at, time.time()) if excess_s > 0 else gate.opens_at) + excess_s
+            gate.usual_output = 0.7 * (gate.usual_output or output_tokens) + 0.3 * output_tokens
+
+        if self._limit.tokens_per_minute is not None:
+            await self._change(correct)
+
+    async def close_for(self, seconds: float) -> None:
+        """What the provider told one replica holds for all."""
+
+        def close(gate: Gate) -> None:
+            gate.opens_at = max(gate.opens_at, time.time() + seconds)
+
+        await self._change(close)
+
+    def _span_s(self, tokens: float) -> float:
+        requests, per_minute = self._limit.requests_per_minute, self._limit.tokens_per_minute
+        return max(60 / requests if requests else 0, 60 * tokens / per_minute if per_minute else 0)
+
+    async def _change(self, change: Callable[[Gate], None]) -> None:
+        def changed(gate: Gate | None) -> Gate:
+            change(gate := gate or Gate())
+            return gate
+
+        async with lock_of(self._store, self._key):
+            await self._store.records.update(self._key, Gate, changed)

@@ -1,0 +1,74 @@
+"""Prompts: sandboxed Jinja2 in which a value is only ever text, never more template."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from guildry.core.signals import Fatal
+
+_MAPPING_METHODS = ("items", "keys", "values", "get")
+
+
+class PromptError(Fatal):
+    pass
+
+
+class _Missing(jinja2.ChainableUndefined):
+    """False in a test, also through `payload.a.b`, and an error when it is printed."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        self._fail_with_undefined_error()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._fail_with_undefined_error()
+
+
+class _MissingKey(_Missing):
+    """`payload.items` where there is no such key: missing, unless it is called as `payload.items()`."""
+
+    __slots__ = ()
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return self.getitem(obj, attribute) if isinstance(obj, Mapping) else super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if not isinstance(obj, Mapping):
+            return super().getitem(obj, argument)
+        if argument in obj:
+            return obj[argument]
+        hint = f"there is no field {argument!r} among {', '.join(map(str, list(obj)[:20])) or 'none'}"
+        return (_MissingKey if argument in _MAPPING_METHODS else _Missing)(hint, obj, argument)
+
+    def call(self, context: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(callee, _MissingKey):
+            callee = getattr(callee._undefined_obj, str(callee._undefined_name))
+        return super().call(context, callee, *args, **kwargs)
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own escapes for HTML and for ASCII, which costs tokens and garbles names."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+
+
+def _printed(value: Any) -> Any:
+    return _to_json(value) if isinstance(value, dict | list) else value
+
+
+_environment = _Environment(undefined=_Missing, finalize=_printed)
+_environment.filters["tojson"] = _to_json
+_compiled = lru_cache(maxsize=64)(_environment.from_string)
+
+
+def render(source: str, variables: Mapping[str, Any], field: str = "prompt") -> str:
+    try:
+        return _compiled(source).render(variables)
+    except Exception as error:
+        raise PromptError(f"the {field} can't be rendered: {error}") from None

@@ -1,0 +1,49 @@
+"""A model's words as they come, for whoever watches the run. They are not stored."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from guildry.bus.names import token
+from guildry.bus.store import GuildStore
+from guildry.bus.wire import Received
+from guildry.core.codec import decode, encode
+
+_MOST_WAITING = 10_000
+
+
+class Token(Struct):
+    agent: str
+    call_id: str
+    index: int  # 0 again means that the call was tried again, and that its earlier text is void
+    text: str
+
+
+def _subject(store: GuildStore, run_id: str) -> str:
+    return f"{store.names.notices}.tokens.{token(run_id)}"
+
+
+def send_token(store: GuildStore, run_id: str, piece: Token) -> None:
+    store.bus.send(_subject(store, run_id), encode(piece))
+
+
+@contextlib.asynccontextmanager
+async def follow_tokens(store: GuildStore, run_id: str) -> AsyncIterator[AsyncIterator[Token]]:
+    """Those of a run and its child runs, from now on and without end. A slow reader loses some."""
+    waiting: asyncio.Queue[bytes] = asyncio.Queue(_MOST_WAITING)
+
+    def receive(message: Received) -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            waiting.put_nowait(message.data)
+
+    async def tokens() -> AsyncIterator[Token]:
+        while True:
+            yield decode(await waiting.get(), Token)
+
+    subscription = await store.bus.subscribe(_subject(store, run_id), receive)
+    try:
+        yield tokens()
+    finally:
+        await store.bus.unsubscribe(subscription)

@@ -1,0 +1,146 @@
+"""One tool call: its arguments fixed and checked, approved if need be, run once and recorded."""
+
+import asyncio
+import time
+from dataclasses import asdict
+from typing import Any
+
+from guildry.core.message import JsonDict
+from guildry.core.records import APPROVAL
+from guildry.core.signals import Fatal
+from guildry.llm import spans
+from guildry.llm.approvers import ApprovalRequest, Decision, consult
+from guildry.llm.errors import ToolUnavailable
+from guildry.llm.exchange import ToolCall
+from guildry.llm.journal import Journal, shortened
+from guildry.llm.json_output import strict_json
+from guildry.llm.people import ask_person
+from guildry.llm.tools import AgentTool, BadArguments, Tool, as_text
+from guildry.spec.expressions import ExpressionError, evaluate
+from guildry.spec.tools import ToolFields
+
+
+class BindError(Fatal):
+    pass
+
+
+class ToolCaller:
+    def __init__(
+        self, journal: Journal, tools: dict[str, Tool], agent: ToolFields, supervised: bool, approver: Any
+    ) -> None:
+        self._journal = journal
+        self._tools = tools
+        self._agent = agent
+        self._supervised = supervised
+        self._approver = approver
+
+    async def answer(self, call: ToolCall) -> str:
+        """What the model is told. The mistakes that it can mend come back as text."""
+        journal = self._journal
+        # Numbered across the input's loops, so that even a loop that has to start afresh repeats no call.
+        call_id = journal.next_id("tool", call.name, _parsed(call.arguments))
+        outcome, _ = await journal.record(call_id, lambda: self._run(call_id, call))
+        failed = "error" in outcome
+        text: str = outcome["error" if failed else "result"]
+        data = outcome | {"error" if failed else "result": shortened(text)}
+        await journal.event("tool_failed" if failed else "tool_completed", call_id, call_id=call_id, **data)
+        return f"Error: {text}" if failed else text
+
+    async def _run(self, call_id: str, call: ToolCall) -> JsonDict:
+        journal, chosen = self._journal, _parsed(call.arguments)
+        about: JsonDict = {"tool": call.name, "arguments": chosen, "started_at": time.time()}
+        if (tool := self._tools.get(call.name)) is None:
+            return about | {"error": f"there is no tool {call.name!r}; there are: {', '.join(self._tools)}"}
+        if not isinstance(chosen, dict):
+            return about | {"error": "the arguments are not a JSON object; call the tool again"}
+        try:
+            about["arguments"] = arguments = tool.checked(chosen | self._bound(tool))
+        except BadArguments as error:
+            return about | {"error": f"the arguments are invalid: {error}"}
+        # With the arguments, so that a decision can't cover a call that an edit has changed.
+        question = journal.next_id("approval", arguments)
+        # A person's ruling stands even if an edit has since waived the approval.
+        if journal.has_answer(question) or self._needs_approval(tool, arguments):
+            decision = await self._decide(call_id, question, tool, arguments)
+            if decision.verdict != "approve":
+                return about | {
+                    "error": f"the call was rejected and not made: {decision.reason or 'no reason given'}"
+                }
+        await tool.prepare()
+        about["started_at"] = time.time()
+        await journal.event("tool_started", call_id, call_id=call_id, tool=tool.name, arguments=arguments)
+        with spans.tool_span(journal.host, tool.name, call.id, arguments) as span:
+            try:
+                result = as_text(await tool.run(journal, arguments))
+            except (Fatal, ToolUnavailable):
+                raise
+            except asyncio.CancelledError:
+                # A thread or a server goes on regardless, so the retry must not make the call again.
+                limit = journal.host.time_limit
+                if limit is not None and limit.expired() and not isinstance(tool, AgentTool):
+                    cause = "the call ran out of time, and may have taken effect"
+                    await journal.put(call_id, about | {"error": cause})
+                raise
+            except Exception as error:
+                journal.host.logger.warning(
+                    "a tool failed", tool=tool.name, error=type(error).__name__, cause=str(error)
+                )
+                spans.mark_failed(span, type(error).__name__)
+                return about | {"error": as_text(f"{type(error).__name__}: {error}")}
+            spans.note_result(span, result)
+        return about | {"result": result}
+
+    def _variables(self) -> JsonDict:
+        message = self._journal.host.message
+        return {
+            "payload": message.payload,
+            "topic": message.topic_published_to,
+            "context": message.session_state,
+            "run_id": message.run_id,
+        }
+
+    def _bound(self, tool: Tool) -> JsonDict:
+        bound = {name: evaluate(expression, self._variables()) for name, expression in tool.bind.items()}
+        for name, value in bound.items():
+            if value is None:
+                raise BindError(f"tool {tool.name!r}: {tool.bind[name]!r} yields nothing to bind {name!r} to")
+        return bound
+
+    def _needs_approval(self, tool: Tool, arguments: JsonDict) -> bool:
+        if self._supervised or isinstance(approval := tool.spec.approval, bool):
+            return self._supervised or bool(tool.spec.approval)
+        if approval.when is None:
+            return True
+        # Only a clear "no" waives it: a misspelled name or a value of the wrong type must not.
+        try:
+            return (
+                evaluate(approval.when, arguments | self._variables() | {"arguments": arguments}) is not False
+            )
+        except ExpressionError:
+            return True
+
+    async def _decide(self, call_id: str, question: str, tool: Tool, arguments: JsonDict) -> Decision:
+        journal, host = self._journal, self._journal.host
+        request = ApprovalRequest(call_id, host.message.run_id, host.config.agent.id, tool.name, arguments)
+        detail = {"call_id": call_id, "tool": tool.name, "arguments": arguments}
+        decision = Decision.wait()
+        if self._approver is not None and not journal.has_answer(question):
+            ruled, _ = await journal.record(question, lambda: consult(self._approver, request, journal.call))
+            decision = Decision(**ruled)
+        if decision.verdict == "wait":
+            # A standalone model's tools wait as those of the agent that it works for.
+            agent = self._agent if self._agent.approval else host.config.agent
+            waiting = agent.waiting_for(tool.spec)
+            ruling = await ask_person(journal, APPROVAL, question, detail, waiting)
+            return Decision(ruling["verdict"], ruling["reason"], ruling["by"])
+        await journal.event("approval_requested", question, id=call_id, **detail)
+        await journal.event("approval_decided", question, id=call_id, **detail, **asdict(decision))
+        return decision
+
+
+def _parsed(arguments: str) -> Any:
+    """The text itself if it isn't JSON."""
+    try:
+        return strict_json(arguments.strip() or "{}")
+    except ValueError:
+        return arguments

@@ -1,0 +1,105 @@
+"""The models, tools and approver of one agent, kept for as long as its worker runs."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from guildry.bus.store import GuildStore
+from guildry.llm.backends import Backends
+from guildry.llm.child_runs import find_agent
+from guildry.llm.errors import ModelNotConfigured
+from guildry.llm.tools import AgentTool, FunctionTool, Tool
+from guildry.spec import WorkerConfig
+from guildry.spec.models import LLMBinding
+from guildry.spec.tools import ToolSpec
+
+if TYPE_CHECKING:
+    from guildry.llm.mcp import McpConnection
+
+# One of the agent's tools by name, a function, or an entry as in the manifest.
+ToolChoice = str | Callable[..., Any] | ToolSpec | dict[str, Any]
+
+
+class Toolbox:
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        self.backends = Backends(config.settings)
+        self._made: dict[str, Tool] = {}
+        self._servers: dict[str, McpConnection] = {}
+        self._approvers: dict[str, Any] = {}
+
+    async def start(self) -> None:
+        """Finds now what would fail every message. A server that is down is not among it."""
+        agent = self.config.agent
+        if agent.llm is not None:
+            await self.backends.get(LLMBinding.of(agent.llm))
+        for spec in agent.tools:
+            if spec.function is not None:
+                await self._tools_of(spec, None)
+            elif spec.mcp is not None:
+                self._connection(spec)
+        self.approver(agent.approver)
+
+    async def close(self) -> None:
+        await asyncio.gather(self.backends.close(), *(server.close() for server in self._servers.values()))
+
+    def approver(self, path: str | None) -> Any:
+        if path is None:
+            return None
+        if path not in self._approvers:
+            found = pkgutil.resolve_name(path)
+            self._approvers[path] = found() if inspect.isclass(found) else found
+        return self._approvers[path]
+
+    async def tools(self, choices: Sequence[ToolChoice] | None, store: GuildStore | None) -> dict[str, Tool]:
+        """All of the agent's own if `choices` is None."""
+        if choices is None:
+            tools: dict[str, Tool] = {}
+            # A tool that has an entry of its own overrides the one for its whole server.
+            for spec in sorted(self.config.agent.tools, key=lambda spec: spec.offered_as is not None):
+                for tool in await self._tools_of(spec, store):
+                    if spec.offered_as is None and tool.name in tools:
+                        raise ModelNotConfigured(
+                            f"two MCP servers have a tool {tool.name!r}. List tools by `name`"
+                        )
+                    tools[tool.name] = tool
+            return tools
+        return {tool.name: tool for choice in choices for tool in await self._chosen(choice, store)}
+
+    async def _chosen(self, choice: ToolChoice, store: GuildStore | None) -> Sequence[Tool]:
+        if isinstance(choice, str):
+            if choice not in (own := await self.tools(None, store)):
+                raise ModelNotConfigured(
+                    f"the agent has no tool {choice!r}; it has {', '.join(own) or 'none'}"
+                )
+            return [own[choice]]
+        entry = {"function": choice} if callable(choice) else choice
+        if isinstance(entry, dict) and callable(function := entry.get("function")):
+            name = getattr(function, "__name__", "tool").strip("<>")
+            return [FunctionTool(ToolSpec.model_validate(entry | {"function": f"given.{name}"}), function)]
+        return await self._tools_of(ToolSpec.model_validate(entry), store)
+
+    async def _tools_of(self, spec: ToolSpec, store: GuildStore | None) -> Sequence[Tool]:
+        if spec.mcp is not None:
+            from guildry.llm.mcp import mcp_tools
+
+            return await mcp_tools(spec, self._connection(spec))
+        if (key := spec.model_dump_json()) not in self._made:
+            if spec.function is not None:
+                self._made[key] = FunctionTool(spec, pkgutil.resolve_name(spec.function))
+            else:
+                callee = await find_agent(store, spec.agent or "") if store else None
+                self._made[key] = AgentTool(spec, callee.description if callee else "")
+        return [self._made[key]]
+
+    def _connection(self, spec: ToolSpec) -> McpConnection:
+        from guildry.llm.mcp import McpConnection
+
+        assert spec.mcp is not None
+        if (key := spec.mcp.model_dump_json()) not in self._servers:
+            self._servers[key] = McpConnection(spec.mcp, next(iter(self.config.code_dirs), None))
+        return self._servers[key]

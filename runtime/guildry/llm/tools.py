@@ -1,0 +1,137 @@
+"""The three kinds of tool, behind one interface."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from pydantic_core import to_jsonable_python
+from structlog.stdlib import BoundLogger
+
+from guildry.core.message import JsonDict
+from guildry.llm.child_runs import call_agent
+from guildry.llm.exchange import ToolSchema
+from guildry.llm.journal import Journal
+from guildry.llm.json_output import schema_errors
+from guildry.spec.tools import ToolSpec, without_parameters
+
+_ANY_PAYLOAD = {"type": "object", "properties": {"input": {"type": "string"}}, "additionalProperties": True}
+
+
+class BadArguments(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """A tool function's `ctx`. It can't send or keep state, since a replay doesn't run the function."""
+
+    idempotency_key: str
+    run_id: str
+    payload: Any
+    logger: BoundLogger
+
+
+class Tool:
+    def __init__(self, spec: ToolSpec, name: str, description: str, parameters: JsonDict) -> None:
+        self.spec = spec
+        self.name = name
+        self.description = spec.description or description
+        self.parameters = parameters
+        self.bind = spec.bind
+
+    def schema(self) -> ToolSchema:
+        return ToolSchema(self.name, self.description, without_parameters(self.parameters, set(self.bind)))
+
+    def checked(self, arguments: JsonDict) -> JsonDict:
+        """The arguments as the tool will get them."""
+        if errors := schema_errors(self.parameters, arguments):
+            raise BadArguments(errors)
+        return arguments
+
+    async def prepare(self) -> None:
+        """Raises if the call can't even be tried, which is no answer to record."""
+
+    async def run(self, journal: Journal, arguments: JsonDict) -> Any:
+        raise NotImplementedError
+
+
+class FunctionTool(Tool):
+    def __init__(self, spec: ToolSpec, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._takes_ctx = "ctx" in inspect.signature(function).parameters
+        self._arguments = _arguments_model(function)
+        parameters = self._arguments.model_json_schema()
+        del parameters["title"]
+        super().__init__(spec, spec.offered_as or "", inspect.getdoc(function) or "", parameters)
+        if not parameters.get("additionalProperties") and (
+            stray := set(spec.bind) - set(parameters["properties"])
+        ):
+            raise TypeError(f"`bind` names {', '.join(sorted(stray))}, which tool {self.name!r} doesn't take")
+
+    def checked(self, arguments: JsonDict) -> JsonDict:
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise BadArguments("; ".join(problems)) from None
+        stated: JsonDict = to_jsonable_python(checked, by_alias=True, fallback=repr)
+        return stated
+
+    async def run(self, journal: Journal, arguments: JsonDict) -> Any:
+        checked = self._arguments.model_validate(arguments)
+        given = {
+            str(field.alias): getattr(checked, name) for name, field in self._arguments.model_fields.items()
+        }
+        given |= checked.model_extra or {}
+        if self._takes_ctx:
+            host = journal.host
+            given["ctx"] = ToolContext(
+                journal.idempotency_key, host.message.run_id, host.message.payload, host.logger
+            )
+        return await journal.call(functools.partial(self._function, **given))
+
+
+class AgentTool(Tool):
+    def __init__(self, spec: ToolSpec, description: str) -> None:
+        super().__init__(spec, spec.offered_as or "", description, spec.parameters or _ANY_PAYLOAD)
+
+    def checked(self, arguments: JsonDict) -> JsonDict:
+        chosen = {name: value for name, value in arguments.items() if name not in self.bind}
+        if errors := schema_errors(self.schema().parameters, chosen):
+            raise BadArguments(errors)
+        return arguments
+
+    async def run(self, journal: Journal, arguments: JsonDict) -> Any:
+        return await call_agent(journal, self.spec.agent or "", arguments)
+
+
+def as_text(result: Any) -> str:
+    if not isinstance(result, str):
+        result = json.dumps(to_jsonable_python(result, fallback=str, bytes_mode="base64"), ensure_ascii=False)
+    return str(result).encode(errors="replace").decode()
+
+
+def _arguments_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
+    fields: dict[str, Any] = {}
+    extra: typing.Literal["allow", "forbid"] = "forbid"
+    for index, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind is each.VAR_KEYWORD:
+            extra = "allow"
+        elif each.kind is each.POSITIONAL_ONLY:
+            raise TypeError(f"a tool's arguments are passed by name, and {each.name!r} can't be")
+        elif each.name != "ctx" and each.kind is not each.VAR_POSITIONAL:
+            kind = Any if each.annotation is each.empty else each.annotation
+            if isinstance(kind, str):
+                kind = eval(kind, getattr(inspect.unwrap(function), "__globals__", {}))
+            default = ... if each.default is each.empty else each.default
+            # By alias, so that a parameter may be called `json` or `schema`.
+            fields[f"argument_{index}"] = (kind, pydantic.Field(default, alias=each.name))
+    config = pydantic.ConfigDict(extra=extra, allow_inf_nan=False, coerce_numbers_to_str=True)
+    return pydantic.create_model("Arguments", __config__=config, **fields)
