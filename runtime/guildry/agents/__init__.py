@@ -1,0 +1,1 @@
+"""Turns an agent's spec or class into a handler."""

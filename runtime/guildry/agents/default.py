@@ -1,0 +1,49 @@
+"""What an agent does when it has no code of its own: its script, else its prompt, else pass-through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from guildry.agents.context import ProcessContext
+from guildry.agents.scripts import Script
+from guildry.core.message import RAW_JSON_FORMAT
+from guildry.spec import WorkerConfig
+
+if TYPE_CHECKING:
+    from guildry.agents.prompting import HumanStep, PromptStep
+
+
+class DefaultStep:
+    def __init__(self, config: WorkerConfig, reachable: bool = True) -> None:
+        agent = config.agent
+        self._preserve_input = agent.preserve_input
+        self._script: Script | None = None
+        self._step: PromptStep | HumanStep | None = None
+        if reachable and agent.python_script is not None:
+            self._script = Script(agent.python_script, agent.id)
+        elif reachable and agent.role == "human":
+            from guildry.agents import prompting
+
+            self._step = prompting.HumanStep(config)
+        elif reachable and agent.prompt is not None and agent.llm is not None:
+            from guildry.agents import prompting
+
+            self._step = prompting.PromptStep(config)
+        chosen = self._script or self._step
+        self.passes_through = chosen is None
+        self.stateful = chosen is not None and chosen.stateful
+        self.code: list[Callable[..., Any]] = self._script.code if self._script else []
+
+    async def __call__(self, ctx: ProcessContext[Any]) -> None:
+        message = ctx.message
+        if self._script is not None:
+            fields = await self._script(ctx)
+        elif self._step is not None:
+            fields = await self._step(ctx._invocation)
+        else:
+            ctx._emit(message.payload, message.format)
+            return
+        if fields is not None:
+            keep = self._preserve_input and isinstance(message.payload, dict)
+            ctx._emit(message.payload | fields if keep else fields, RAW_JSON_FORMAT)

@@ -1,0 +1,341 @@
+"""One execution of a handler, and the contract between handlers and the delivery loop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import structlog
+from msgspec.structs import replace
+
+from guildry.agents.threads import run_sync
+from guildry.core.codec import from_json, to_json
+from guildry.core.effects import Effect, EndRun, Publish, UpdateGuildState
+from guildry.core.message import (
+    EMPTY_SPLIT_PREFIX,
+    ERROR_FORMAT,
+    RAW_JSON_FORMAT,
+    AgentTag,
+    ForwardHeader,
+    JsonDict,
+    Message,
+    Split,
+)
+from guildry.core.records import RunError
+from guildry.core.routing import AGENT_STATE, GUILD_STATE, Router, forward_header_of
+from guildry.core.signals import Fatal
+from guildry.core.updates import StateUpdate, apply_update
+from guildry.spec import WorkerConfig
+from guildry.spec.expressions import evaluate
+from guildry.spec.routes import RoutingRule
+from guildry.spec.topics import ERROR_TOPIC, check_topic, matches
+
+if TYPE_CHECKING:
+    from guildry.bus.store import GuildStore
+    from guildry.llm.journal import Journal
+    from guildry.llm.toolbox import Toolbox
+
+Modifier = Callable[[Message], None]
+
+
+class StateNotLoaded(Fatal):
+    pass
+
+
+class Handler:
+    """What each style of agent comes down to. `config` is the manifest's, with a class's attributes."""
+
+    stateful = False
+    reads_guild_state = False
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        self.tag = AgentTag(id=config.agent.id, name=config.agent.name)
+        self.router = Router(config.settings.routes.steps, config.agent)
+        self.stateful |= self.router.needs(AGENT_STATE)
+        self.reads_guild_state |= self.router.needs(GUILD_STATE)
+
+    async def start(self) -> None:
+        """Raises if the agent can't work, before any input is taken."""
+
+    async def close(self) -> None:
+        pass
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        from guildry.llm.toolbox import Toolbox
+
+        return Toolbox(self.config)
+
+    async def close_toolbox(self) -> None:
+        if "toolbox" in vars(self):
+            await self.toolbox.close()
+
+    def accepts(self, message: Message) -> bool:
+        """False acknowledges the message untouched, so it must depend on the message alone."""
+        return True
+
+    def may_use_state(self, message: Message) -> bool:
+        """False spares this message the state and `state_key`. It too must depend on the message alone."""
+        return True
+
+    async def handle(self, invocation: Invocation) -> None:
+        raise NotImplementedError
+
+    async def report_failure(self, invocation: Invocation, payload: JsonDict) -> None:
+        """Announces a dead letter, through an invocation that holds none of the failed one's effects."""
+        invocation.emit(payload, format=ERROR_FORMAT, topic=ERROR_TOPIC, error=True)
+
+
+class Invocation:
+    """Collects a handler's effects. None of them happens unless the handler returns."""
+
+    journal: Journal | None = None
+    task: asyncio.Task[Any] | None = None
+    time_limit: asyncio.Timeout | None = None
+
+    def __init__(
+        self,
+        handler: Handler,
+        message: Message,
+        commit_id: str,
+        store: GuildStore | None = None,
+        state: JsonDict | None = None,
+        guild_state: JsonDict | None = None,
+    ) -> None:
+        self.handler = handler
+        self.config = handler.config
+        self.sender = handler.tag
+        self.message = message
+        self.commit_id = commit_id
+        self.store = store
+        self._router = handler.router
+        self._state = state
+        self._given_guild_state = guild_state
+        self._ids = 0
+        self.discard()
+
+    def discard(self) -> None:
+        """Forgets every effect so far, except changes to the agent's own state."""
+        self.context = dict(self.message.session_state)
+        self.sent: list[Message] = []
+        self._guild_state = self._given_guild_state
+        self._added_steps = self.message.added_steps
+        self._updates: list[Effect] = []
+        self._publishes: list[Effect] = []
+        self._ending: EndRun | None = None
+
+    @cached_property
+    def logger(self) -> structlog.stdlib.BoundLogger:
+        message = self.message
+        logger: structlog.stdlib.BoundLogger = structlog.get_logger().bind(
+            agent=self.sender.id, run_id=message.run_id, trace_id=message.trace_id, message_id=message.id
+        )
+        return logger
+
+    async def run_sync(self, function: Callable[[], Any]) -> Any:
+        return await run_sync(function)
+
+    @property
+    def loaded_state(self) -> JsonDict | None:
+        return self._state
+
+    @property
+    def state(self) -> JsonDict:
+        if self._state is None:
+            raise self._not_loaded("its state")
+        return self._state
+
+    @state.setter
+    def state(self, value: JsonDict) -> None:
+        state, value = self.state, dict(value)
+        state.clear()
+        state.update(value)
+
+    @property
+    def guild_state(self) -> JsonDict:
+        """A copy from just before the handler began. Only `update_guild_state` changes what is stored."""
+        if self._guild_state is None:
+            raise self._not_loaded("the guild's state")
+        return self._guild_state
+
+    def _not_loaded(self, what: str) -> StateNotLoaded:
+        return StateNotLoaded(
+            f"agent {self.sender.name!r} used {what}; set `stateful: true` to have it loaded"
+        )
+
+    def update_state(self, update: StateUpdate) -> None:
+        self.state = apply_update(self.state, update)
+
+    def update_guild_state(self, update: StateUpdate) -> None:
+        update = replace(update, update=_snapshot(update.update), scope=_snapshot(update.scope))
+        if self._guild_state is not None:
+            self._guild_state = apply_update(self._guild_state, update)
+        self._updates.append(UpdateGuildState(update))
+
+    def add_routing_step(self, rule: RoutingRule) -> None:
+        """The rule applies to what is sent from now on, and travels with it."""
+        self._added_steps = [*self._added_steps, RoutingRule.model_validate(rule).to_dict()]
+
+    def fail_run(self, error: RunError) -> None:
+        run = self.message.run
+        if run.deadline is not None and (self._ending is None or self._ending.status == "completed"):
+            self._ending = EndRun("failed", error=error, caller=run.caller)
+
+    def emit(
+        self,
+        payload: Any,
+        *,
+        format: str = RAW_JSON_FORMAT,
+        topic: str | None = None,
+        error: bool = False,
+        new_thread: bool = False,
+        forwarding: bool = False,
+        to_tags: dict[str, str] | None = None,
+        method_name: str | None = None,
+        modify: Modifier | None = None,
+    ) -> list[Message]:
+        """Sends `payload` where the guild's rules say. `modify` may change each message before it goes."""
+        first = len(self.sent)
+        draft = self._draft(payload, format, error, forwarding)
+        if to_tags:
+            draft.to_tags = to_tags
+        if self._answers_a_call():
+            self._answer(draft)
+            return []
+        splits = self.config.agent.for_each and not error and topic not in self.config.agent.essential_topics
+        for item in self._items(draft) if splits else (draft,):
+            for routed in self._route(item, topic, method_name):
+                self._send(routed, new_thread, modify)
+        return self.sent[first:]
+
+    def forward(self, topic: str) -> None:
+        """Hands the incoming message on as it is."""
+        draft = self._draft(self.message.payload, self.message.format, False, forwarding=True)
+        draft.topics, draft.echo = topic, True
+        self._send(draft, new_thread=False, modify=None)
+
+    def effects(self) -> list[Effect]:
+        """Guild state changes first, so that whoever gets an output sees them; the run's ending last."""
+        if self._ending is None and self._answers_a_call():
+            self._complete(None)
+        effects = self._updates + self._publishes
+        if self._ending is not None:
+            effects.append(self._ending)
+        return effects
+
+    def _draft(self, payload: Any, format: str, error: bool, forwarding: bool) -> Message:
+        incoming, agent_id = self.message, self.config.agent.id
+        visits = incoming.visits.copy()
+        visits[agent_id] = visits.get(agent_id, 0) + 1
+        return Message(
+            sender=self.sender,
+            topics=incoming.topics,
+            payload=payload,
+            format=format,
+            priority=incoming.priority,
+            thread=incoming.thread,
+            in_response_to=incoming.id,
+            forward_header=self.forward_header() if forwarding else None,
+            process_status=incoming.process_status,
+            is_error_message=error,
+            session_state=self.context,
+            traceparent=incoming.traceparent,
+            run=incoming.run,
+            visits=visits,
+            route_counts=incoming.route_counts,
+            added_steps=self._added_steps,
+            splits=incoming.splits,
+            aftermath=incoming.aftermath,
+        )
+
+    def forward_header(self) -> ForwardHeader:
+        return forward_header_of(self.message)
+
+    def _items(self, draft: Message) -> list[Message]:
+        agent = self.config.agent
+        assert agent.for_each is not None
+        output = _snapshot(draft.payload)
+        found = evaluate(
+            agent.for_each, {**output, "payload": output} if isinstance(output, dict) else output
+        )
+        # JSONata yields nothing for no items and the item itself for one.
+        items = [] if found is None else found if isinstance(found, list) else [found]
+        split_id = self._next_id()
+
+        def part(payload: Any, index: int) -> Message:
+            split = Split(agent.id, split_id, index, len(items))
+            return replace(draft, payload=payload, splits=[*draft.splits, split])
+
+        if not items:
+            notice = replace(part({}, 0), id=split_id, topic_published_to=EMPTY_SPLIT_PREFIX + agent.id)
+            self._publishes.append(Publish.of(notice))
+        return [part(item if isinstance(item, dict) else {"item": item}, i) for i, item in enumerate(items)]
+
+    def _route(self, draft: Message, topic: str | None, method_name: str | None) -> list[Message]:
+        publish = self.config.agent.publish
+        if topic is not None:
+            check_topic(topic)
+            draft.topics, draft.echo = topic, True
+            return [draft]
+        if publish:
+            draft.topics, draft.echo = publish[0] if len(publish) == 1 else publish, True
+        if not (self._router.routes or draft.added_steps):
+            return [draft]
+        if (routed := self._router.route(draft, self.message, method_name, self._state_named)) is None:
+            return [draft]
+        for each in routed:
+            if each.agent_update is not None:
+                self.update_state(each.agent_update)
+            if each.guild_update is not None:
+                self.update_guild_state(each.guild_update)
+        return [each.message for each in routed]
+
+    def _state_named(self, name: str) -> JsonDict:
+        return self.state if name == AGENT_STATE else self.guild_state
+
+    def _send(self, routed: Message, new_thread: bool, modify: Modifier | None) -> None:
+        topics = routed.topics
+        for topic in (topics,) if isinstance(topics, str) else dict.fromkeys(topics):
+            message = replace(routed, id=self._next_id(), topic_published_to=topic)
+            if new_thread:
+                message.thread = [*message.thread, message.id]
+            if modify is not None:
+                message.payload = _snapshot(message.payload)
+                message.session_state = _snapshot(message.session_state)
+                modify(message)
+            self._publishes.append(Publish.of(message))
+            self.sent.append(message)
+            if self._completes_the_run(message):
+                self._complete(message.payload)
+
+    def _next_id(self) -> str:
+        self._ids += 1
+        return f"{self.commit_id}-{self._ids}"
+
+    def _completes_the_run(self, message: Message) -> bool:
+        if message.run.deadline is None or message.aftermath or message.run.caller or self._ending:
+            return False
+        topic = message.topic_published_to
+        exits = self.config.settings.exit or ()
+        return message.process_status == "completed" or any(matches(pattern, topic) for pattern in exits)
+
+    def _complete(self, output: Any) -> None:
+        self._ending = EndRun("completed", _snapshot(output), caller=self.message.run.caller)
+
+    def _answers_a_call(self) -> bool:
+        caller = self.message.run.caller
+        return caller is not None and caller.callee == self.sender.id and not self.message.aftermath
+
+    def _answer(self, draft: Message) -> None:
+        """A called agent's first output is the child run's result, and starts nothing downstream."""
+        if draft.is_error_message:
+            self.fail_run(RunError(draft.format, to_json(draft.payload).decode(), self.sender.name))
+        elif self._ending is None:
+            self._complete(draft.payload)
+
+
+def _snapshot(value: Any) -> Any:
+    return from_json(to_json(value))

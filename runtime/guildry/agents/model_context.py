@@ -1,0 +1,66 @@
+"""The part of `ctx` that reaches outside the handler, through the journal. Its modules load on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from guildry.agents.event import Event
+from guildry.core.message import RAW_JSON_FORMAT, JsonDict
+
+if TYPE_CHECKING:
+    from guildry.agents.invocation import Invocation
+    from guildry.llm.handle import LLM
+    from guildry.llm.journal import Journal
+
+
+def template_variables(invocation: Invocation) -> JsonDict:
+    event = Event.of(invocation.message)
+    return {"payload": event.payload, "event": event, "topic": event.topic}
+
+
+def llm_of(invocation: Invocation) -> LLM:
+    from guildry.llm.handle import LLM
+
+    return LLM(invocation.handler.toolbox, invocation, template_variables(invocation))
+
+
+def journal_of(invocation: Invocation) -> Journal:
+    from guildry.llm.journal import Journal
+
+    return Journal.of(invocation)
+
+
+class ModelContext:
+    _invocation: Invocation
+
+    @property
+    def llm(self) -> LLM:
+        """The agent's model: `chat`, `complete` and `stream`."""
+        return llm_of(self._invocation)
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same in every execution of this message, and another within each `once`."""
+        return journal_of(self._invocation).idempotency_key
+
+    @property
+    def parent_run_id(self) -> str | None:
+        caller = self._invocation.message.run.caller
+        return caller.run_id if caller else None
+
+    async def once(self, name: str, function: Callable[[], Any]) -> Any:
+        """Calls `function` and records what it returns, as JSON. A replay gets that without the call."""
+        journal = journal_of(self._invocation)
+        if not callable(function):
+            raise TypeError("`once` takes a function to call, such as `lambda: charge(card)`, not its result")
+        async with journal.leaving_together():
+            return (await journal.record(journal.next_id("once", name), lambda: journal.call(function)))[0]
+
+    async def call(self, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
+        """The first output of `agent`, run as a child run. The handler starts again when that has ended."""
+        from guildry.llm.child_runs import call_agent
+
+        journal = journal_of(self._invocation)
+        async with journal.leaving_together():
+            return await call_agent(journal, agent, payload, format)

@@ -1,0 +1,48 @@
+"""The branches of the default handler that ask someone: a model, or a person."""
+
+from guildry.agents.invocation import Invocation
+from guildry.agents.model_context import journal_of, llm_of, template_variables
+from guildry.core.message import JsonDict
+from guildry.core.records import HUMAN
+from guildry.llm.errors import ApprovalTimeout, Rejected
+from guildry.llm.handle import Question
+from guildry.llm.people import TIMEOUT, ask_person
+from guildry.llm.templates import render
+from guildry.spec import WorkerConfig
+
+
+class PromptStep:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._agent = agent = config.agent
+        self.stateful = bool(agent.memory)
+
+    async def __call__(self, invocation: Invocation) -> JsonDict:
+        agent = self._agent
+        prompt = render(agent.prompt or "", template_variables(invocation))
+        answer = await llm_of(invocation).ask(Question(prompt, is_only_one=True))
+        if not agent.json_output and agent.json_schema is None:
+            return {agent.output_field: answer.text}
+        return dict(answer.data) if agent.json_unwrap else {agent.output_field: answer.data}
+
+
+class HumanStep:
+    stateful = False
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._agent = config.agent
+
+    async def __call__(self, invocation: Invocation) -> JsonDict:
+        agent, journal, payload = self._agent, journal_of(invocation), invocation.message.payload
+        question = render(agent.prompt, template_variables(invocation)) if agent.prompt else agent.description
+        detail = {"question": question, "payload": payload}
+        if agent.json_schema is not None:
+            detail["json_schema"] = agent.json_schema
+        ruling = await ask_person(journal, HUMAN, journal.next_id("person"), detail, agent.waiting_for())
+        if ruling["verdict"] == "reject":
+            if ruling["by"] == TIMEOUT:
+                raise ApprovalTimeout(ruling["reason"])
+            raise Rejected(f"{ruling['by']} rejected it: {ruling['reason'] or 'no reason given'}")
+        if ruling["verdict"] == "approve":
+            return payload if isinstance(payload, dict) else {agent.output_field: payload}
+        value = ruling["value"]
+        return value if isinstance(value, dict) else {agent.output_field: value}
