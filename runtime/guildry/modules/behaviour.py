@@ -1,0 +1,26 @@
+"""What modules and environments have in common."""
+
+from typing import Any, Self
+
+from guildry.modules.context import Context
+from guildry.modules.errors import ModuleError
+
+
+class Behaviour:
+    """An instance made in a script is a recipe: its worker makes another from the same arguments."""
+
+    _context: Context | None = None
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        behaviour = super().__new__(cls)
+        behaviour._made_with = args, kwargs
+        return behaviour
+
+    def log(self, level: int, message: str) -> None:
+        self._attached("log").log(level, message)
+
+    def _attached(self, use: str) -> Context:
+        if self._context is None:
+            raise ModuleError(f"{type(self).__name__} can't use {use} before it runs. Move that to a hook")
+        return self._context

@@ -1,0 +1,1 @@
+"""Starting runs and waiting for their results."""

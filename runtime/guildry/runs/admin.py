@@ -1,0 +1,237 @@
+"""Shows and changes a guild's runs, state and dead letters, for the commands and the gateway."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from guildry.bus.bucket import key_of
+from guildry.bus.consumers import agent_of, backlog_of, stored_filters
+from guildry.bus.ledger import EMPTY, current_state
+from guildry.bus.messages import read_message
+from guildry.bus.names import covers, token
+from guildry.bus.runs import run_key
+from guildry.bus.store import GuildStore, state_key
+from guildry.bus.stream import format_time
+from guildry.core.codec import from_json
+from guildry.core.effects import StateRecord
+from guildry.core.ids import derive_id
+from guildry.core.joins import JoinState
+from guildry.core.message import JsonDict
+from guildry.core.records import DEAD, JOIN_TIMEOUT, Held, Outcome, RunRecord, Usage
+from guildry.runs.client import RunNotFound
+
+_FIRST_WINDOW = 512
+_MOST_QUEUED_SHOWN = 100
+
+
+class NotFound(LookupError):
+    pass
+
+
+class NotPossible(ValueError):
+    pass
+
+
+class GuildAdmin:
+    """Everything returned is ready for JSON, with times in ISO 8601."""
+
+    def __init__(self, store: GuildStore) -> None:
+        self.store = store
+
+    async def runs(self, status: str | None = None) -> AsyncIterator[JsonDict]:
+        """The most recently started, or retried, first. Stop iterating when you have enough."""
+        async for _, summary in self.runs_before(None):
+            if status in (None, summary["status"]):
+                yield summary
+
+    async def runs_before(self, position: int | None) -> AsyncIterator[tuple[int, JsonDict]]:
+        """Each run with its position, from which a later listing can go on."""
+        records = self.store.records
+        state = (await records.stream.info())["state"]
+        end = state["last_seq"] if position is None else min(state["last_seq"], position - 1)
+        window = _FIRST_WINDOW
+        # A stream reads forwards only, so this steps back through it in windows.
+        while end >= max(state["first_seq"], 1):
+            start, found = max(end - window, 0), []
+            async for stored in records.scan(run_key("run"), RunRecord, after=start):
+                if stored.revision > end:
+                    break
+                found.append(stored)
+            for _, revision, record in reversed(found):
+                yield revision, _summary(record, await self.store.runs.outcome(record.input.run_id))
+            end, window = start, window if found else window * 4
+
+    async def run(self, run_id: str) -> JsonDict:
+        record, outcome = await self._record(run_id), await self.store.runs.outcome(run_id)
+        usage = await self.store.records.get(run_key("usage", run_id), Usage)
+        return {
+            **_summary(record, outcome),
+            "usage": usage.totals if usage else {},
+            "deadline": format_time(record.deadline),
+            "topic": record.input.topic_published_to,
+            "input": record.input.payload,
+            "output": outcome.output if outcome else None,
+            "waiting_on": await self._waits(run_id, open_=outcome is None or outcome.status == "open"),
+        }
+
+    async def cancel(self, run_id: str) -> JsonDict:
+        await self._record(run_id)
+        outcome = await self.store.runs.cancel(run_id)
+        if outcome is not None and outcome.status != "cancelled":
+            raise NotPossible(f"run {run_id} had already {outcome.status}")
+        return await self.run(run_id)
+
+    async def retry(self, run_id: str) -> JsonDict:
+        await self._record(run_id)
+        outcome = await self.store.runs.outcome(run_id)
+        if outcome is None or outcome.status in ("completed", "cancelled"):
+            raise NotPossible(
+                f"run {run_id} is {outcome.status if outcome else 'open'}; only a failed run is retried"
+            )
+        if outcome.status == "failed" and outcome.late is None:
+            waits = await self._waits(run_id, open_=True)
+            if all(wait["kind"] == "join" for wait in waits):
+                raise NotPossible(
+                    f"run {run_id} has no dead letter or unfinished work; send its input as a new run"
+                )
+        await self.store.runs.retry(run_id)
+        return await self.run(run_id)
+
+    async def states(self, agent_id: str | None = None) -> AsyncIterator[JsonDict]:
+        ids = {token(agent.id): agent.id for agent in await self.store.agents()}
+        pattern = f"agent.{token(agent_id) if agent_id else '*'}.*"
+        async for stored in self.store.state.bucket.scan(pattern, StateRecord):
+            if (state := current_state(stored.value)) != EMPTY:
+                agent = stored.key.split(".")[1]
+                yield {
+                    "agent": ids.get(agent, agent),
+                    "key": stored.value.key or None,
+                    "state": from_json(state),
+                }
+
+    async def state(self, agent_id: str | None, key: str | None = None) -> Any:
+        """With no agent, the guild's own. A state that was never written is empty."""
+        return from_json(await self.store.state.read(self._state_key(agent_id, key)))
+
+    async def delete_state(self, agent_id: str | None, key: str | None = None) -> bool:
+        return await self.store.state.erase(self._state_key(agent_id, key))
+
+    def _state_key(self, agent_id: str | None, key: str | None) -> str:
+        return self.store.GUILD_STATE if agent_id is None else state_key(agent_id, key)
+
+    async def dead_letters(self, agent_id: str | None = None) -> AsyncIterator[JsonDict]:
+        async for held in self.store.holds.list(kind=DEAD):
+            if agent_id in (None, held.agent):
+                yield _dead_letter(held)
+
+    async def dead_letter(self, letter_id: str) -> JsonDict:
+        held = await self._dead(letter_id)
+        message = held.message
+        return {
+            **_dead_letter(held),
+            "format": message.format,
+            "payload": message.payload,
+            "traceback": held.traceback,
+        }
+
+    async def replay(self, letter_id: str) -> str:
+        """Returns the run's id. If the run had failed it is retried, which replays all its dead letters."""
+        run_id = (await self._dead(letter_id)).message.run_id
+        outcome = await self.store.runs.outcome(run_id)
+        if outcome is not None and outcome.status == "cancelled":
+            raise NotPossible(f"run {run_id} was cancelled, so its dead letters can only be purged")
+        if outcome is not None and outcome.status == "failed":
+            await self.store.runs.retry(run_id)
+        else:
+            await self.store.holds.release(run_id, letter_id)
+        return run_id
+
+    async def purge(self, letter_id: str) -> None:
+        await self.store.holds.drop((await self._dead(letter_id)).message.run_id, letter_id)
+
+    async def _dead(self, letter_id: str) -> Held:
+        held = await self.store.records.get(key_of("held", name=letter_id), Held)
+        if held is None or held.kind != DEAD:
+            raise NotFound(f"there is no dead letter {letter_id!r}")
+        return held
+
+    async def _record(self, run_id: str) -> RunRecord:
+        if (record := await self.store.runs.record(run_id)) is None:
+            raise RunNotFound(f"there is no run {run_id!r}")
+        return record
+
+    async def _waits(self, run_id: str, open_: bool) -> list[JsonDict]:
+        waits = [
+            _wait(
+                held.kind,
+                held.agent,
+                held.since,
+                id=held.id,
+                error=msgspec.to_builtins(held.error),
+                **_due(held),
+            )
+            async for held in self.store.holds.list(run_id)
+            if held.kind != JOIN_TIMEOUT
+        ]
+        async for stored in self.store.records.scan(key_of("join", run_id), StateRecord, consistent=True):
+            bucket = msgspec.json.decode(stored.value.state, type=JoinState)
+            if bucket.opened_at is not None:
+                waits.append(_wait("join", bucket.agent, bucket.opened_at, missing=bucket.missing))
+        return waits + (await self._queued(run_id) if open_ else [])
+
+    async def _queued(self, run_id: str) -> list[JsonDict]:
+        """The run's messages that an agent has yet to commit: in its queue, or in its handler."""
+        busy = [consumer for consumer in await self.store.consumers() if backlog_of(consumer)]
+        if not busy:
+            return []
+        queued = []
+        floor = min(consumer["ack_floor"]["stream_seq"] for consumer in busy)
+        async for entry in self.store.messages.stream.scan(self.store.names.of_run(run_id), floor):
+            for consumer in busy:
+                agent_id, filters = agent_of(consumer), stored_filters(consumer)
+                if entry.sequence <= consumer["ack_floor"]["stream_seq"]:
+                    continue
+                if not any(covers(each, entry.subject) for each in filters):
+                    continue
+                message = read_message(entry.body)
+                if not await self.store.messages.guarded(run_id, derive_id(message.delivery_id, agent_id)):
+                    kind = "handler" if entry.sequence <= consumer["delivered"]["stream_seq"] else "queue"
+                    queued.append(_wait(kind, agent_id, entry.at, topic=message.topic_published_to))
+            if len(queued) >= _MOST_QUEUED_SHOWN:
+                break
+        return queued
+
+
+def _due(held: Held) -> JsonDict:
+    return {"due": held.due and format_time(held.due), "detail": held.detail}
+
+
+def _wait(kind: str, agent: str, since: float, **more: Any) -> JsonDict:
+    return {"kind": kind, "agent": agent, "since": format_time(since), **{k: v for k, v in more.items() if v}}
+
+
+def _summary(record: RunRecord, outcome: Outcome | None) -> JsonDict:
+    outcome, caller = outcome or Outcome("open", 0), record.input.run.caller
+    return {
+        "run_id": record.input.run_id,
+        "status": outcome.status,
+        "attempt": outcome.attempt,
+        "started_at": format_time(record.started_at),
+        "ended_at": None if outcome.status == "open" else format_time(outcome.at),
+        "error": msgspec.to_builtins(outcome.error),
+        "usage": outcome.usage,
+        "parent_run_id": caller.run_id if caller else None,
+    }
+
+
+def _dead_letter(held: Held) -> JsonDict:
+    return {
+        "id": held.id,
+        "run_id": held.message.run_id,
+        "agent": held.agent,
+        "topic": held.message.topic_published_to,
+        "since": format_time(held.since),
+        "tries": held.detail.get("tries", 1),
+        "error": msgspec.to_builtins(held.error),
+    }

@@ -1,0 +1,95 @@
+"""What waits for a person, and the person's decision. The command line and the gateway both use this."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from guildry.bus.holds import held_key
+from guildry.bus.store import GuildStore
+from guildry.core.message import JsonDict
+from guildry.core.records import APPROVAL, HUMAN, Held
+from guildry.llm.approvers import Decision
+from guildry.llm.json_output import schema_errors
+
+
+class ApprovalNotFound(LookupError):
+    """It never existed, or it has been decided or has lapsed."""
+
+
+class AnswerRefused(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Approval:
+    id: str
+    kind: str  # approval, for a tool call; human, for a message to an agent with `role: human`
+    run_id: str
+    root_run_id: str  # the run that was started from outside, when `run_id` is a child run
+    agent: str
+    requested_at: float
+    expires_at: float | None
+    detail: JsonDict  # tool, arguments and call_id; or question, payload and perhaps json_schema
+
+    @classmethod
+    def of(cls, held: Held) -> "Approval":
+        run = held.message.run
+        return cls(
+            held.id, held.kind, run.id, run.root_id or run.id, held.agent, held.since, held.due, held.detail
+        )
+
+    def to_dict(self) -> JsonDict:
+        return {name: value for name, value in vars(self).items() if name != "detail"} | self.detail
+
+
+async def pending(store: GuildStore, run_id: str | None = None) -> list[Approval]:
+    """Oldest first. Those of a run include those of its child runs."""
+    found: list[Approval] = []
+    async for held in store.holds.list(run_id):
+        if held.kind in (APPROVAL, HUMAN):
+            found.append(Approval.of(held))
+        elif run_id is not None and held.child_run_id is not None:
+            found += await pending(store, held.child_run_id)
+    return sorted(found, key=lambda each: each.requested_at)
+
+
+async def find(store: GuildStore, approval_id: str) -> Approval:
+    async for stored in store.records.scan(held_key(held_id=approval_id), Held, consistent=True):
+        if stored.value.kind in (APPROVAL, HUMAN):
+            return Approval.of(stored.value)
+    raise ApprovalNotFound(
+        f"nothing is waiting under the id {approval_id!r}; it may have been decided or have lapsed"
+    )
+
+
+async def decide(store: GuildStore, approval_id: str, decision: Decision) -> Approval:
+    """The first decision stands; any later one raises ApprovalNotFound."""
+    if decision.verdict not in ("approve", "reject"):
+        raise AnswerRefused("a person's decision is approve or reject")
+    approval = await find(store, approval_id)
+    if decision.verdict == "approve" and "json_schema" in approval.detail:
+        raise AnswerRefused("this question needs an answer that matches its json_schema")
+    return await _release(
+        store, approval, {"verdict": decision.verdict, "reason": decision.reason, "by": decision.by}
+    )
+
+
+async def answer(store: GuildStore, approval_id: str, value: Any, by: str = "") -> Approval:
+    approval = await find(store, approval_id)
+    if approval.kind != HUMAN:
+        raise AnswerRefused("this is a tool call, which takes no answer: approve it or reject it")
+    if (schema := approval.detail.get("json_schema")) and (errors := schema_errors(schema, value)):
+        raise AnswerRefused(f"the answer doesn't match the agent's json_schema: {errors}")
+    return await _release(store, approval, {"verdict": "answer", "reason": "", "by": by, "value": value})
+
+
+async def _release(store: GuildStore, approval: Approval, ruling: JsonDict) -> Approval:
+    now = time.time()
+    # With no worker up, nobody has served the timer, but the time is over all the same.
+    if approval.expires_at is not None and now > approval.expires_at:
+        await store.holds.fire(held_key(approval.run_id, approval.id))
+        raise ApprovalNotFound(f"the time to decide on {approval.id} has run out")
+    ruling |= {"id": approval.id, "by": ruling["by"] or "unknown", "decided_at": now}
+    if not await store.holds.release(approval.run_id, approval.id, ruling):
+        raise ApprovalNotFound(f"someone else has just decided on {approval.id}")
+    return approval

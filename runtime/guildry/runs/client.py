@@ -1,0 +1,213 @@
+"""Gives a running guild input, and waits for what comes of it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from guildry.bus import tracing
+from guildry.bus.consumers import backlog_of
+from guildry.bus.store import GuildStore
+from guildry.core.codec import check_size, encode
+from guildry.core.ids import derive_id, derive_run_id, new_run_id
+from guildry.core.message import CLIENT, RAW_JSON_FORMAT, AgentTag, JsonDict, Message, Priority, RunInfo
+from guildry.core.records import JOIN_TIMEOUT, RATE_LIMIT, Held, Outcome, RunError, RunRecord
+from guildry.runs.endings import Endings
+from guildry.spec import GuildSettings
+from guildry.spec.topics import check_topic
+
+_POLL_S = 0.05
+_CAPACITY_CHECK_S = 1.0
+# The rest of an account's quota is left for the work in flight to finish in.
+_USABLE_QUOTA = 0.75
+
+
+class GuildNotFound(LookupError):
+    pass
+
+
+class RunNotFound(LookupError):
+    pass
+
+
+class InputRefused(ValueError):
+    pass
+
+
+class GuildFull(InputRefused):
+    pass
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_id: str
+    status: str
+    output: Any = None
+    error: RunError | None = None
+    usage: JsonDict = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run_id: str, outcome: Outcome) -> RunResult:
+        return cls(run_id, outcome.status, outcome.output, outcome.error, outcome.usage)
+
+    def to_dict(self) -> JsonDict:
+        error = msgspec.to_builtins(self.error)
+        return {
+            "run_id": self.run_id,
+            "status": self.status,
+            "output": self.output,
+            "error": error,
+            "usage": self.usage,
+        }
+
+
+class GuildClient:
+    def __init__(self, store: GuildStore, settings: GuildSettings) -> None:
+        self.store = store
+        self.settings = settings
+        self._endings = Endings(store)
+        self._room = 0
+        self._room_until = 0.0
+        self._measuring = asyncio.Lock()
+
+    @classmethod
+    async def open(cls, store: GuildStore) -> GuildClient:
+        if (settings := await store.settings()) is None:
+            raise GuildNotFound(f"NATS holds no guild {store.name!r} in namespace {store.namespace!r}")
+        return cls(store, settings)
+
+    async def close(self) -> None:
+        await self._endings.close()
+
+    async def submit(
+        self,
+        payload: Any,
+        topic: str | None = None,
+        format: str = RAW_JSON_FORMAT,
+        to: Sequence[str] = (),
+        key: str | None = None,
+        timeout_s: float | None = None,
+        *,
+        run_id: str | None = None,
+        priority: Priority = Priority.NORMAL,
+        context: JsonDict | None = None,
+        overrides: JsonDict | None = None,
+        traceparent: str | None = None,
+        as_event: bool = False,
+    ) -> str:
+        """Returns once the input is stored. The same `key` or `run_id` again starts nothing new."""
+        store, now = self.store, time.time()
+        if run_id is None:
+            run_id = new_run_id() if key is None else derive_run_id(store.namespace, store.name, key)
+        topic = self.settings.entry if topic is None else topic
+        timeout_s = timeout_s or self.settings.run_timeout_s
+        deadline = None if as_event or self.settings.exit is None else now + timeout_s
+        message = Message(
+            # A run's record stops a repeat. Once that is trimmed, old guards must not stop a fresh start.
+            id=derive_id(run_id, "input" if deadline is None else str(now)),
+            sender=CLIENT,
+            topics=topic,
+            topic_published_to=topic,
+            payload=payload,
+            format=format,
+            priority=priority,
+            recipient_list=[AgentTag(name=name) for name in to],
+            session_state=context or {},
+            traceparent=traceparent,
+            run=RunInfo(run_id, deadline, overrides=overrides),
+            echo=True,
+        )
+        try:
+            check_topic(topic)
+            size = len(check_size(encode(message), "the input"))
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise InputRefused(str(error)) from error
+        try:
+            await self._reserve(size)
+        except GuildFull:
+            if await store.runs.record(run_id) is None:
+                raise
+        spans = tracing.tracer()
+        with tracing.sending(spans, message, store.name) if spans else contextlib.nullcontext():
+            if deadline is None:
+                await store.runs.launch(message)
+            else:
+                await store.runs.start(RunRecord(message, now, deadline, timeout_s))
+        return run_id
+
+    async def result(self, run_id: str) -> RunResult:
+        """Waits for the run's ending, and ends the run itself at its deadline if no worker does."""
+        if self.settings.exit is None:
+            return RunResult(run_id, "accepted")
+        if (outcome := await self._endings.wait(run_id)) is None:
+            raise RunNotFound(f"there is no run {run_id!r}")
+        return RunResult.of(run_id, outcome)
+
+    async def _reserve(self, size: int) -> None:
+        if time.monotonic() > self._room_until or size > self._room:
+            async with self._measuring:
+                if time.monotonic() > self._room_until or size > self._room:
+                    self._room, self._room_until = (
+                        await self._measure_room(size),
+                        time.monotonic() + _CAPACITY_CHECK_S,
+                    )
+        self._room -= 2 * size + 1024  # a run stores its input twice: as a message and in its record
+
+    async def _measure_room(self, needed: int) -> int:
+        limit = self.settings.retention.max_bytes
+        used = await self.store.stored_bytes(exact_above=limit // 2 - needed)
+        if used + needed > limit:
+            raise GuildFull(
+                f"the guild is full: it holds {used:,} bytes and retention.max_bytes is {limit:,}; "
+                "send again when it has caught up, or raise the limit"
+            )
+        account = await self.store.bus.api("INFO")
+        quota = account["limits"]["max_storage"]
+        if quota <= 0:
+            return limit - used
+        if (spare := int(quota * _USABLE_QUOTA - account["storage"])) < needed:
+            raise GuildFull(
+                f"the NATS account is nearly full: it holds {account['storage']:,} of {quota:,} bytes"
+            )
+        return min(limit - used, spare)
+
+    async def position(self) -> int:
+        return await self.store.messages.stream.last_sequence()
+
+    async def messages(
+        self, after: int = 0, follow: bool = False, run_id: str | None = None
+    ) -> AsyncIterator[Message]:
+        """The guild's retained messages past a `position`, one for each topic that they went to."""
+        while True:
+            async for entry, message in self.store.messages.scan(after, run_id):
+                after = entry.sequence
+                if message is not None:
+                    yield message
+            if not follow:
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def until_idle(self) -> None:
+        """Waits until nothing is queued, being handled, or about to be retried."""
+        while True:
+            position = await self.position()
+            busy = any(map(backlog_of, await self.store.consumers()))
+            busy = busy or any([_wakes_by_itself(held) async for held in self.store.holds.list()])
+            if not busy and position == await self.position():
+                return
+            await asyncio.sleep(_POLL_S)
+
+
+def _wakes_by_itself(held: Held) -> bool:
+    """A wait for a person or for a join's last input is rest, even though it has a time limit."""
+    return (
+        held.due is not None
+        and (not held.pauses_deadline or held.kind == RATE_LIMIT)
+        and held.kind != JOIN_TIMEOUT
+    )

@@ -1,0 +1,68 @@
+"""Waits for runs to end, at a cost that doesn't grow with the number of stored runs."""
+
+import asyncio
+import contextlib
+import time
+
+from guildry.bus.names import token
+from guildry.bus.runs import run_key
+from guildry.bus.store import GuildStore
+from guildry.bus.wire import Received
+from guildry.core.records import Outcome
+
+_FIRST_POLL_S = 1.0
+_LONGEST_POLL_S = 5.0
+
+
+class Endings:
+    """A notice says when to read a run's outcome again. A poll covers lost notices, and the deadline."""
+
+    def __init__(self, store: GuildStore) -> None:
+        self._store = store
+        self._waiting: dict[str, list[asyncio.Event]] = {}
+        self._subscription: int | None = None
+        self._subscribing = asyncio.Lock()
+
+    async def close(self) -> None:
+        if self._subscription is not None:
+            subscription, self._subscription = self._subscription, None
+            await self._store.bus.unsubscribe(subscription)
+
+    async def wait(self, run_id: str) -> Outcome | None:
+        """None if there is no such run."""
+        if self._subscription is None:
+            await self._subscribe()
+        written = asyncio.Event()
+        waiting = self._waiting.setdefault(token(run_id), [])
+        waiting.append(written)
+        try:
+            return await self._read_until_ended(run_id, written)
+        finally:
+            waiting.remove(written)
+            if not waiting:
+                del self._waiting[token(run_id)]
+
+    async def _subscribe(self) -> None:
+        async with self._subscribing:
+            if self._subscription is None:
+                subject = f"{self._store.records.notices}.{run_key('outcome')}"
+                self._subscription = await self._store.bus.subscribe(subject, self._on_notice)
+
+    def _on_notice(self, notice: Received) -> None:
+        for written in self._waiting.get(notice.subject.split(".")[-2], ()):
+            written.set()
+
+    async def _read_until_ended(self, run_id: str, written: asyncio.Event) -> Outcome | None:
+        runs, wait_s = self._store.runs, _FIRST_POLL_S
+        while (outcome := await runs.outcome(run_id)) is None or outcome.status == "open":
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await written.wait()
+            if written.is_set():
+                written.clear()
+                continue
+            if (record := await runs.record(run_id)) is None:
+                return None
+            due = record.deadline if time.time() < record.deadline else await runs.enforce_deadline(run_id)
+            wait_s = min(max((due or 0) - time.time(), 0), _LONGEST_POLL_S)
+        return outcome
