@@ -1,0 +1,1 @@
+"""Runs a guild on this machine."""

@@ -1,0 +1,165 @@
+"""Does for a guild on this machine what the operator and Kubernetes do in a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import structlog
+
+from guildry.bus.connection import Bus
+from guildry.bus.provision import provision, retire_agents
+from guildry.bus.store import GuildStore
+from guildry.local.data_dir import DataDir, scratch_folder
+from guildry.local.environment import environment_of
+from guildry.local.errors import LocalError
+from guildry.local.replica import POLL_S, Replica
+from guildry.local.server import NatsServer
+from guildry.spec import AgentSpec
+
+if TYPE_CHECKING:
+    from guildry.spec.loading import Manifests
+
+CONNECT_TIMEOUT_S = 10
+DRAIN_S = 10  # then a worker is killed, and its messages stay queued
+_QUIET_DRAIN_S = 4  # idle workers stop sooner, even on a busy machine
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+def replicas_of(agent: AgentSpec) -> int:
+    return max(1, agent.replica_bounds[0])
+
+
+class Supervisor:
+    """An async context manager. Entering it starts a server (unless given `nats_url`), provisions the guild
+    and returns when every worker is ready; it raises LocalError or BusError if that can't be."""
+
+    url: str
+    store: GuildStore
+    start_position: int  # of the guild's messages, before any worker started
+
+    def __init__(
+        self,
+        manifests: Manifests,
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        nats_url: str | None = None,
+    ) -> None:
+        if data_dir is not None and nats_url is not None:
+            raise LocalError("give --data-dir or --nats-url, not both: that server keeps the data")
+        self.manifests = manifests
+        self.replicas: list[Replica] = []
+        self.server: NatsServer | None = None
+        self._data_dir = data_dir
+        self._nats_url = nats_url
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        guild = self.manifests.guild
+        environments = {agent.id: environment_of(self.manifests, agent) for agent in guild.spec.agents}
+        async with contextlib.AsyncExitStack() as cleanup:
+            scratch = cleanup.enter_context(scratch_folder())
+            if self._nats_url is None:
+                self.server = await cleanup.enter_async_context(DataDir(self._data_dir or scratch).serve())
+                self.url = self.server.url
+                await cleanup.enter_async_context(self._keeping([_keep_serving(self.server)]))
+            else:
+                self.url = self._nats_url
+            bus = await Bus.connect(self.url, "guildry supervisor", CONNECT_TIMEOUT_S)
+            cleanup.push_async_callback(bus.close)
+            self.store = GuildStore(bus, guild.namespace, guild.name)
+            cleanup.push_async_callback(self.store.close)
+            await self.watch(self._provision())
+            self._plan_replicas(scratch, environments)
+            cleanup.push_async_callback(self._stop_replicas)
+            await cleanup.enter_async_context(self._keeping([each.keep_running() for each in self.replicas]))
+            await self.watch(self._all_started())
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._cleanup.aclose()
+
+    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits `work`, unless a worker or the server can't be started again: then raises LocalError."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, *self._keepers], return_when=asyncio.FIRST_COMPLETED)
+            for keeper in self._keepers:
+                if keeper.done():
+                    keeper.result()
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _provision(self) -> None:
+        spec = self.manifests.guild.spec
+        await provision(self.store, spec)
+        if self.server is not None:  # on a shared server, other agents may be running elsewhere
+            for agent_id in await retire_agents(self.store, [agent.id for agent in spec.agents]):
+                log.info("an agent left the manifest; its state and queue are kept", agent=agent_id)
+        self.start_position = await self.store.messages.stream.last_sequence()
+
+    def _plan_replicas(self, scratch: Path, environments: dict[str, dict[str, str]]) -> None:
+        guild, code = self.manifests.guild, scratch / "code"
+        for name, source in guild.spec.code.items():
+            (code / name).parent.mkdir(parents=True, exist_ok=True)
+            (code / name).write_text(source, encoding="utf-8")
+        folders = [*([code] if guild.spec.code else []), *self.manifests.folders]
+        for number, agent in enumerate(guild.spec.agents):
+            config = guild.worker_config(agent, [os.path.abspath(folder) for folder in folders])
+            config_file = scratch / f"{number}-{agent.id}.json"
+            config_file.write_text(config.to_json(), encoding="utf-8")
+            environment = environments[agent.id] | {"GUILDRY_NATS_URL": self.url, "PYTHONUNBUFFERED": "1"}
+            self.replicas += [
+                Replica(agent.name, config_file, environment) for _ in range(replicas_of(agent))
+            ]
+
+    async def _all_started(self) -> None:
+        for replica in self.replicas:
+            await replica.has_started.wait()
+
+    @contextlib.asynccontextmanager
+    async def _keeping(self, jobs: list[Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(job) for job in jobs]
+        self._keepers += tasks
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _stop_replicas(self) -> None:
+        try:
+            for replica in self.replicas:
+                replica.terminate()
+            if busy := await self._running_after(_QUIET_DRAIN_S):
+                log.warning(f"handlers get {DRAIN_S} s to finish; Ctrl-C stops them now", agents=busy)
+                await self._running_after(DRAIN_S - _QUIET_DRAIN_S)
+        finally:
+            for replica in self.replicas:
+                replica.kill()
+
+    async def _running_after(self, seconds: float) -> list[str]:
+        deadline = time.monotonic() + seconds
+        while any(replica.is_running for replica in self.replicas) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_S)
+        return sorted({replica.agent_name for replica in self.replicas if replica.is_running})
+
+
+async def _keep_serving(server: NatsServer) -> None:
+    while True:
+        await asyncio.sleep(5 * POLL_S)
+        if not server.is_running:
+            log.warning("nats-server died and is started again")
+            server.start()

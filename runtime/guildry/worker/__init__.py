@@ -1,0 +1,1 @@
+"""The delivery loop: what a pod runs."""

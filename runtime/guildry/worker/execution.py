@@ -1,0 +1,244 @@
+"""Takes one input through the run's limits, the handler and the failure policy. It commits nothing."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from guildry.agents.invocation import Handler, Invocation
+from guildry.bus.bucket import key_of
+from guildry.bus.ledger import Step
+from guildry.bus.provision import pause_key
+from guildry.bus.pull import Delivery
+from guildry.bus.store import GuildStore
+from guildry.core.codec import check_size, from_json, to_json
+from guildry.core.effects import Effect
+from guildry.core.message import Message, Priority
+from guildry.core.records import ASIDE, BUDGET, RATE_LIMIT, Counter, Note, RunError
+from guildry.core.signals import GuardrailExceeded, Park, Pause
+from guildry.llm.host import current_host
+from guildry.worker import failures
+from guildry.worker.run_gate import RunGate
+from guildry.worker.slots import Slots
+
+# From this delivery on a message runs alone, so that if it kills the process it alone is blamed.
+SUSPECT_DELIVERY = 3
+# A kill from outside leaves a strike too. In a storm of 100 kills, two in a row can meet an innocent one.
+FATAL_STRIKES = 3
+# A result that comes just after the deadline is kept for the run's retry, so it is worth a short wait.
+OVERTIME_S = 10.0
+
+NO_STATE = b""
+
+
+class Executor:
+    def __init__(self, store: GuildStore, handler: Handler, gate: RunGate) -> None:
+        self._store = store
+        self._handler = handler
+        self._gate = gate
+        self._agent = agent = handler.config.agent
+        self.slots = Slots(agent.concurrency)
+        self.paused: str | None = None
+        self.handle: Callable[[Invocation], Awaitable[None]] = handler.handle
+        own, shared = agent.guardrail, handler.config.settings.guardrail
+        self._max_cycles = (own and own.max_cycles) or shared.max_cycles
+        self._on_max_cycles = (own and own.on_max_cycles) or shared.on_max_cycles
+        self._max_loop_messages = shared.max_loop_messages
+        self._run_timeout_s = handler.config.settings.run_timeout_s
+        # The running handlers that have no `timeout_s`: when each began, and its run's deadline.
+        self._unlimited: dict[asyncio.Task[Any], tuple[float, float | None]] = {}
+
+    def invocation(self, message: Message, commit_id: str) -> Invocation:
+        return Invocation(self._handler, message, commit_id, self._store)
+
+    async def step(
+        self, delivery: Delivery, message: Message, commit_id: str, state: bytes = NO_STATE
+    ) -> Step:
+        tries, loops = failures.tries_of(message), self._agent.id in message.visits
+        while True:
+            # On every pass, since a wait in place may outlast the run.
+            if self._gate.in_doubt(message, delivery.count > 1) and (
+                (diverted := await self.divert(delivery, message, commit_id)) is not None
+            ):
+                return state, diverted
+            if loops and (limited := await self._limit_loop(message, commit_id)):
+                return state, limited
+            loops = False
+            try:
+                return await self._execute(delivery, message, commit_id, state)
+            except _Failed as failed:
+                error = failed.error
+            # Handlers may change the payload in place, and a hold must keep what was sent.
+            message = await delivery.read()
+            invocation = self.invocation(message, commit_id)
+            if isinstance(error, Park):
+                if not (self._agent.ordered and error.kind in (RATE_LIMIT, BUDGET)):
+                    return state, failures.parked(invocation, error)
+                await self.slots.rest((error.due or 0) - time.time())
+                continue
+            if isinstance(error, GuardrailExceeded):
+                cause = RunError(error.error_type, str(error), self._agent.name)
+                return state, failures.stopped(invocation, cause)
+            if isinstance(error, Pause):
+                await self._pause(invocation, error)
+                continue
+            tries += 1
+            if (wait_s := failures.backoff_s(self._agent, error, tries)) is None:
+                return await self._give_up(message, commit_id, state, error, tries)
+            invocation.logger.warning("retrying", error=type(error).__name__, cause=str(error), tries=tries)
+            if not self._agent.ordered:
+                return state, failures.retried(invocation, error, tries, wait_s)
+            await self.slots.rest(wait_s)  # leaving the queue would let later messages overtake
+
+    async def divert(self, delivery: Delivery, message: Message, commit_id: str) -> list[Effect] | None:
+        """The effects that stand in for handling a message whose run has failed or was cancelled."""
+        if self._gate.in_doubt(message, delivery.count > 1):
+            status = await self._gate.status(message)
+            if status == "cancelled":
+                return []
+            if status == "failed":
+                return [failures.hold(self.invocation(message, commit_id), ASIDE)]
+        return None
+
+    async def fail(self, message: Message, commit_id: str, error: Exception) -> list[Effect]:
+        """For a fault that shows before the handler runs, and that a retry would only repeat."""
+        return (await self._give_up(message, commit_id, NO_STATE, error, 1))[1]
+
+    async def _give_up(
+        self, message: Message, commit_id: str, state: bytes, error: BaseException, tries: int
+    ) -> Step:
+        invocation = await self._loaded(message, commit_id, state)
+        effects = await failures.given_up(self._handler, invocation, error, tries)
+        return to_json(invocation.state) if state else state, effects
+
+    async def _loaded(self, message: Message, commit_id: str, state: bytes) -> Invocation:
+        store, handler = self._store, self._handler
+        guild_state = (
+            from_json(await store.state.read(store.GUILD_STATE)) if handler.reads_guild_state else None
+        )
+        return Invocation(
+            handler, message, commit_id, store, from_json(state) if state else None, guild_state
+        )
+
+    async def stop_hung_handlers(self) -> None:
+        """Without `timeout_s` a handler still may not outlast a run, or it would hold its slot for ever."""
+        while True:
+            await asyncio.sleep(1)
+            now = time.time()
+            for task, (began, deadline) in list(self._unlimited.items()):
+                if now > max(began + self._run_timeout_s, deadline or 0) + OVERTIME_S:
+                    del self._unlimited[task]
+                    task.cancel()
+
+    async def _execute(self, delivery: Delivery, message: Message, commit_id: str, state: bytes) -> Step:
+        slots, suspect = self.slots, delivery.count >= SUSPECT_DELIVERY
+        taken = slots.size if suspect else 1
+        if suspect or not slots.try_acquire():
+            await slots.acquire(taken, message.priority < Priority.NORMAL)
+        try:
+            if not suspect:
+                return await self._invoke(message, commit_id, state)
+            strikes = key_of("strikes", message.run_id, commit_id)
+            await self._strike(strikes)
+            try:
+                return await self._invoke(message, commit_id, state)
+            finally:
+                if not _cancelling():
+                    await self._store.records.delete(strikes)
+        finally:
+            slots.release(taken)
+
+    async def _strike(self, key: str) -> None:
+        """Counted before the handler runs and erased after it, so only a death leaves it standing."""
+        earlier = await self._store.records.get(key, Counter) or Counter(0)
+        if earlier.count >= FATAL_STRIKES:
+            cause = f"the process died {earlier.count} times while it handled this message and no other"
+            raise _Failed(failures.ProcessKilled(cause))
+        await self._store.records.put(key, Counter(earlier.count + 1))
+
+    async def _invoke(self, message: Message, commit_id: str, state: bytes) -> Step:
+        invocation, timeout_s = await self._loaded(message, commit_id, state), self._agent.timeout_s
+        task = invocation.task = asyncio.current_task()
+        assert task is not None
+        outer = current_host.set(invocation)
+        try:
+            if timeout_s is None:
+                self._unlimited[task] = time.time(), message.run.deadline
+                await self.handle(invocation)
+            else:
+                await self._handle_within(invocation, timeout_s)
+            step = (
+                check_size(to_json(invocation.state), "the state") if state else state,
+                invocation.effects(),
+            )
+        except BaseExceptionGroup as group:
+            raise _Failed(_signal_in(group) or group) from None
+        except (Exception, SystemExit, Park, Pause, asyncio.CancelledError) as error:
+            if not isinstance(error, asyncio.CancelledError) or not task.cancelling():
+                raise _Failed(error) from None
+            if timeout_s is not None or task in self._unlimited or task.uncancel():
+                raise
+            cause = f"the handler took longer than run_timeout_s, which is {self._run_timeout_s:g} s"
+            raise _Failed(failures.HandlerTimeout(cause)) from None
+        finally:
+            self._unlimited.pop(task, None)
+            current_host.reset(outer)
+        if self.paused is not None:
+            await self.resume()
+        return step
+
+    async def _handle_within(self, invocation: Invocation, timeout_s: float) -> None:
+        try:
+            async with asyncio.timeout(timeout_s) as limit:
+                invocation.time_limit = limit
+                await self.handle(invocation)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise failures.HandlerTimeout(f"the handler took longer than {timeout_s:g} s") from None
+
+    async def _limit_loop(self, message: Message, commit_id: str) -> list[Effect] | None:
+        agent, visits = self._agent, message.visits[self._agent.id]
+        looping = ", ".join(name for name, count in message.visits.items() if count >= max(1, visits - 1))
+        invocation = self.invocation(message, commit_id)
+        if await self._gate.count_loop(message.run_id) > self._max_loop_messages:
+            cause = f"the loop through {looping} has produced over {self._max_loop_messages} messages"
+            return failures.stopped(invocation, RunError("MaxLoopMessagesExceeded", cause, agent.name))
+        if visits < self._max_cycles:
+            return None
+        # Handing on counts as a visit, so a message that comes back even then ends its run.
+        if self._on_max_cycles is not None and visits == self._max_cycles:
+            invocation.forward(self._on_max_cycles.publish)
+            return invocation.effects()
+        cause = f"the loop through {looping} reached max_cycles, which is {self._max_cycles}"
+        return failures.stopped(invocation, RunError("MaxCyclesExceeded", cause, agent.name))
+
+    async def _pause(self, invocation: Invocation, pause: Pause) -> None:
+        if self.paused != (text := f"{pause.reason}: {pause.message}"):
+            self.paused = text
+            invocation.logger.error("paused", reason=pause.reason, cause=pause.message)
+            await self._store.records.put(pause_key(self._agent.id), Note(text, time.time()))
+        await self.slots.rest(pause.retry_in_s)
+
+    async def resume(self) -> None:
+        self.paused = None
+        await self._store.records.delete(pause_key(self._agent.id))
+
+
+class _Failed(Exception):
+    """Tells what the handler raised from what the runtime around it did."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def _signal_in(error: BaseException) -> BaseException | None:
+    """A TaskGroup wraps what its tasks raise."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_signal_in, error.exceptions)), None)
+    return error if isinstance(error, Park | Pause | GuardrailExceeded) else None
+
+
+def _cancelling() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

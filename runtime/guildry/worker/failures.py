@@ -1,0 +1,150 @@
+"""Turns a failed execution into effects: a retry, the fallback, or a dead letter."""
+
+import random
+import time
+import traceback
+from typing import Any
+
+from msgspec.structs import replace
+
+from guildry.agents.invocation import Handler, Invocation
+from guildry.core.codec import from_json, to_json
+from guildry.core.effects import Effect, EndRun, Hold
+from guildry.core.message import Message
+from guildry.core.records import ASIDE, DEAD, RETRY, Held, RunError
+from guildry.core.signals import Fatal, Park
+from guildry.spec import AgentSpec
+from guildry.spec.topics import ERROR_TOPIC
+
+_LONGEST_BACKOFF_S = 300.0
+_LONGEST_TEXT = 16_000
+
+
+class ProcessKilled(Fatal):
+    pass
+
+
+class HandlerTimeout(Exception):
+    pass
+
+
+class JoinTimeout(Fatal):
+    pass
+
+
+def tries_of(message: Message) -> int:
+    return message.resume.tries if message.resume else 0
+
+
+def backoff_s(agent: AgentSpec, error: BaseException, tries: int) -> float | None:
+    """How long to wait after failure number `tries`, or None if there is to be no retry."""
+    stated = "max_retries" in agent.model_fields_set
+    retries = agent.max_retries if stated else getattr(error, "default_retries", agent.max_retries)
+    if tries > retries or isinstance(error, Fatal):
+        return None
+    wait: float = min(agent.retry_backoff_s * 2 ** min(tries - 1, 30), _LONGEST_BACKOFF_S)
+    # An error may say how long its cause will last, as a Retry-After header does.
+    return max(wait * random.uniform(1, 1.2), getattr(error, "retry_after_s", None) or 0)
+
+
+def describe(error: BaseException, agent: AgentSpec) -> RunError:
+    return RunError(type(error).__name__, _storable(str(error)), agent.name)
+
+
+def _storable(text: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]} [...] {text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def hold(invocation: Invocation, kind: str, **fields: Any) -> Hold:
+    message = invocation.message
+    fields.setdefault("tries", tries_of(message))
+    agent_id = invocation.config.agent.id
+    return Hold(
+        Held(id=invocation.commit_id, kind=kind, agent=agent_id, message=message, since=time.time(), **fields)
+    )
+
+
+def parked(invocation: Invocation, park: Park) -> list[Effect]:
+    held = hold(
+        invocation,
+        park.kind,
+        question=park.question,
+        due=park.due,
+        answer_when_due=park.answer_when_due,
+        pauses_deadline=park.pauses_deadline,
+        child_run_id=park.child_run_id,
+        detail=park.detail,
+    )
+    return [held, *park.effects]
+
+
+def retried(invocation: Invocation, error: BaseException, tries: int, wait_s: float) -> list[Effect]:
+    cause = describe(error, invocation.config.agent)
+    return [hold(invocation, RETRY, due=time.time() + wait_s, tries=tries, error=cause)]
+
+
+def stopped(invocation: Invocation, error: RunError) -> list[Effect]:
+    """A guardrail fails the run, and keeps the message for a retry under a higher limit."""
+    invocation.logger.error("a guardrail stopped the run", cause=error.message)
+    run = invocation.message.run
+    if run.deadline is None:
+        return [hold(invocation, DEAD, error=error)]
+    return [hold(invocation, ASIDE, error=error), EndRun("failed", error=error, caller=run.caller)]
+
+
+async def given_up(
+    handler: Handler, invocation: Invocation, error: BaseException, tries: int
+) -> list[Effect]:
+    """`invocation` is a fresh one: nothing that the failed execution sent may go out."""
+    agent, message = handler.config.agent, invocation.message
+    cause = describe(error, agent)
+    if agent.fallback_response is not None and not isinstance(error, JoinTimeout):
+        before = from_json(to_json(invocation.loaded_state))
+        kept = message.payload if agent.preserve_input and isinstance(message.payload, dict) else {}
+        try:
+            invocation.emit({**kept, **agent.fallback_response})
+        except Exception as second:
+            invocation.logger.error("the fallback response can't be sent", cause=str(second))
+            if before is not None:
+                invocation.state = before
+        else:
+            invocation.logger.warning("sending the fallback response", error=cause.type, cause=cause.message)
+            return invocation.effects()
+
+    trace = _storable("".join(traceback.format_exception(error)))
+    invocation.logger.error("dead letter", error=cause.type, cause=cause.message, id=invocation.commit_id)
+    effects: list[Effect] = [
+        hold(invocation, DEAD, tries=0, error=cause, traceback=trace, detail={"tries": tries})
+    ]
+    run = message.run
+    # A called agent's caller is waiting for it, whatever the agent's own policy.
+    fails_run = run.deadline is not None and (agent.on_failure != "continue" or run.caller is not None)
+    if fails_run:
+        effects.append(EndRun("failed", error=cause, caller=run.caller))
+    if not (message.is_error_message and message.topic_published_to == ERROR_TOPIC):
+        about = replace(message, aftermath=fails_run or message.aftermath)
+        effects += await _report(
+            handler, Invocation(handler, about, invocation.commit_id, invocation.store), cause
+        )
+    return effects
+
+
+async def _report(handler: Handler, invocation: Invocation, cause: RunError) -> list[Effect]:
+    message = invocation.message
+    payload = {
+        "agent_type": handler.config.agent.name,
+        "agent": cause.agent,
+        "error_type": cause.type,
+        "error_message": cause.message,
+        "message_id": message.id,
+        "topic": message.topic_published_to,
+        "dead_letter": invocation.commit_id,
+    }
+    try:
+        await handler.report_failure(invocation, payload)
+    except Exception as error:
+        invocation.logger.error("the failure can't be announced", cause=str(error))
+        return []
+    return invocation.effects()

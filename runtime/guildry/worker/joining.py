@@ -1,0 +1,113 @@
+"""Commits arrivals to a join's bucket, and sends the joined message to the agent's own inbox."""
+
+import time
+
+import msgspec
+from msgspec.structs import replace
+
+from guildry.bus.bucket import key_of
+from guildry.bus.ledger import Job, Step
+from guildry.bus.pull import Delivery
+from guildry.bus.store import GuildStore
+from guildry.core.codec import MAX_VALUE_BYTES, ValueTooLarge, to_json
+from guildry.core.effects import DropHold, Effect, Hold, Publish
+from guildry.core.ids import derive_id
+from guildry.core.joins import Gather, JoinState, TopicJoin
+from guildry.core.message import Message
+from guildry.core.records import JOIN_TIMEOUT, Held
+from guildry.spec import AgentSpec
+from guildry.spec.topics import INBOX_PREFIX
+from guildry.worker.execution import Executor
+from guildry.worker.failures import JoinTimeout
+
+_read_bucket = msgspec.json.Decoder(JoinState).decode
+
+
+class Joiner:
+    def __init__(self, store: GuildStore, agent: AgentSpec, executor: Executor) -> None:
+        assert agent.aggregate is not None
+        self._store = store
+        self._agent = agent
+        self._executor = executor
+        self._timeout_s = agent.aggregate.timeout_s
+        self.join: Gather | TopicJoin
+        if agent.aggregate.gather:
+            self.join = Gather(agent.id, agent.aggregate.gather)
+        else:
+            patterns, heard = (
+                agent.subscribe or agent.topics_heard,
+                [*agent.topics_heard, *agent.essential_topics],
+            )
+            self.join = TopicJoin(
+                agent.id, patterns, agent.aggregate.threshold, agent.aggregate.required, heard
+            )
+
+    async def arrive(self, delivery: Delivery, message: Message, commit_id: str, bucket_id: str) -> None:
+        if isinstance(self.join, Gather) and (split := self.join.split_of(message)):
+            # Stored by itself, or each arrival would write all the earlier ones again.
+            await self._store.records.create(
+                _part_key(message, bucket_id, split.index), message, delivery.fence
+            )
+
+        async def run(state: bytes) -> Step:
+            if (diverted := await self._executor.divert(delivery, message, commit_id)) is not None:
+                return state, diverted
+            bucket = _read_bucket(state)
+            if bucket.fired:
+                return state, []
+            if message.resume is not None and message.resume.reason == JOIN_TIMEOUT:
+                cause = f"after {self._timeout_s or 0:g} s, still waiting for {', '.join(bucket.missing)}"
+                return state, await self._executor.fail(message, commit_id, JoinTimeout(cause))
+            try:
+                return await self._add(bucket, message, commit_id, bucket_id)
+            except ValueTooLarge as error:
+                return state, await self._executor.fail(message, commit_id, error)
+
+        job = Job(commit_id, message.run_id, delivery.sequence, delivery.count > 1, delivery.fence, run)
+        await self._store.joins.submit(key_of("join", message.run_id, bucket_id), bucket_id, job)
+
+    async def _add(self, bucket: JoinState, message: Message, commit_id: str, bucket_id: str) -> Step:
+        effects: list[Effect] = []
+        if isinstance(self.join, Gather):
+            # Known before the items are loaded, which could otherwise exhaust the worker's memory.
+            bucket.gathered_bytes += len(to_json(message.payload))
+            if bucket.gathered_bytes > MAX_VALUE_BYTES:
+                raise ValueTooLarge(f"the gathered items are over the limit of {MAX_VALUE_BYTES >> 20} MiB")
+        if self.join.add(bucket, message):
+            joined = await self._joined(bucket, message, bucket_id)
+            effects.append(Publish.of(joined, INBOX_PREFIX + self._agent.id))
+            if bucket.timer is not None:
+                effects.append(DropHold(bucket.timer))
+            return to_json(JoinState(fired=True)), effects
+        # A message that comes back from a hold belongs to a retry, which gives the join its time again.
+        if bucket.opened_at is None or message.resume is not None:
+            bucket.opened_at, bucket.agent = bucket.opened_at or time.time(), self._agent.id
+            if self._timeout_s is not None:
+                if bucket.timer is not None:
+                    effects.append(DropHold(bucket.timer))
+                bucket.timer, now = f"{commit_id}-t", time.time()
+                timer = Held(
+                    id=bucket.timer,
+                    kind=JOIN_TIMEOUT,
+                    agent=self._agent.id,
+                    message=message,
+                    since=now,
+                    due=now + self._timeout_s,
+                )
+                effects.append(Hold(timer))
+        return to_json(bucket), effects
+
+    async def _joined(self, bucket: JoinState, last: Message, bucket_id: str) -> Message:
+        message_id = derive_id(last.run_id, bucket_id)
+        if isinstance(self.join, TopicJoin):
+            return replace(self.join.joined(bucket, message_id), run=last.run)
+        split = self.join.split_of(last)
+        assert split is not None
+        keys = [_part_key(last, bucket_id, index) for index in range(max(split.count, 1))]
+        return replace(
+            self.join.joined(await self._store.records.get_all(keys, Message), message_id), run=last.run
+        )
+
+
+def _part_key(message: Message, bucket_id: str, index: int) -> str:
+    return key_of("part", message.run_id, f"{bucket_id}-{index}")

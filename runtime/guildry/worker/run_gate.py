@@ -1,0 +1,88 @@
+"""Decides whether a message's run may go on, nearly always without asking NATS."""
+
+import asyncio
+import time
+
+import structlog
+from msgspec.structs import replace
+
+from guildry.bus.errors import BusError
+from guildry.bus.names import token
+from guildry.bus.runs import run_key
+from guildry.bus.store import GuildStore
+from guildry.core.message import Message
+from guildry.core.records import Counter, RunStatus
+from guildry.spec import GuildSettings
+
+_REMEMBERED_LOOPS = 10_000
+
+log = structlog.get_logger()
+
+
+class RunGate:
+    def __init__(self, store: GuildStore, settings: GuildSettings) -> None:
+        self._store = store
+        self._settings = settings
+        # Runs that failed or were cancelled lately. An older one's messages are past their deadline.
+        self._halted: dict[str, float] = {}
+        self._read_through = 0
+        self._loops: dict[str, list[int]] = {}  # by run: the count not yet shared, and the shared total
+
+    async def load(self) -> None:
+        records, since = self._store.records, time.time() - self._settings.run_timeout_s
+        async for entry in records.stream.scan(records.prefix + run_key("halt"), since=since):
+            self._note_halt(entry.subject, entry.sequence)
+
+    async def follow(self) -> None:
+        while True:
+            since = time.time() - self._settings.run_timeout_s
+            try:
+                async for entry in self._store.records.follow(run_key("halt"), self._read_through, since, 5):
+                    self._note_halt(entry.subject, entry.sequence)
+            except BusError as error:
+                log.warning("can't read the guild's failed runs", cause=str(error))
+                await asyncio.sleep(5)
+
+    def _note_halt(self, subject: str, sequence: int) -> None:
+        run, now = subject.split(".")[3], time.time()
+        self._read_through = sequence
+        self._halted.pop(run, None)
+        self._halted[run] = now
+        while self._halted[oldest := next(iter(self._halted))] < now - self._settings.run_timeout_s:
+            del self._halted[oldest]
+
+    def in_doubt(self, message: Message, redelivered: bool) -> bool:
+        run = message.run
+        if run.deadline is None or message.aftermath:
+            return False
+        if redelivered or message.resume is not None or time.time() > run.deadline:
+            return True
+        return bool(self._halted) and token(run.id) in self._halted
+
+    async def status(self, message: Message) -> RunStatus:
+        """Also brings the message's deadline up to date, since retries and waits for people move it."""
+        runs, run = self._store.runs, message.run
+        outcome = await runs.outcome(run.id)
+        if outcome is not None and outcome.status != "open":
+            return outcome.status
+        if run.deadline is not None and time.time() > run.deadline:
+            if (deadline := await runs.enforce_deadline(run.id)) is None:
+                outcome = await runs.outcome(run.id)
+                return outcome.status if outcome else "open"
+            message.run = replace(run, deadline=deadline)
+        return "open"
+
+    async def count_loop(self, run_id: str) -> int:
+        """About how many messages this run's loops have produced. Replicas share their counts in steps."""
+        counts = self._loops.pop(run_id, None) or [0, 0]
+        self._loops[run_id] = counts
+        if len(self._loops) > _REMEMBERED_LOOPS:
+            del self._loops[next(iter(self._loops))]
+        counts[0] += 1
+        if (step := counts[0]) >= max(1, self._settings.guardrail.max_loop_messages // 50):
+            counts[0], counts[1] = 0, counts[1] + step
+            shared = await self._store.records.update(
+                run_key("loops", run_id), Counter, lambda old: Counter(step + (old.count if old else 0))
+            )
+            counts[1] = max(counts[1], shared.count if shared else 0)
+        return counts[0] + counts[1]
