@@ -1,0 +1,3 @@
+from guildry.cli.app import main
+
+main()

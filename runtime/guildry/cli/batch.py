@@ -1,0 +1,243 @@
+"""Feeds a guild its inputs and prints what comes of them: the part that `run` and `send` share."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from guildry.cli.inputs import BadInput, Input
+from guildry.cli.progress import Display, open_display
+from guildry.cli.source import Source
+from guildry.cli.terminal import BAD_USAGE, SOME_FAILED, UsageError
+from guildry.core.message import JsonDict, Message
+from guildry.core.records import RunError
+from guildry.runs.client import GuildClient, GuildFull, InputRefused, RunResult
+from guildry.spec.topics import check_topic
+
+_SUBMITTING_AT_ONCE = 32
+# Results that may wait behind a slow one, for each run that may be open.
+_HELD_BACK = 8
+_QUIET_S = 5.0
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    id_field: str | None
+    topic: str | None
+    format: str
+    to: Sequence[str]
+    messages: bool
+    timeout_s: float | None
+
+    def __post_init__(self) -> None:
+        if self.timeout_s is not None and not 0 < self.timeout_s < float("inf"):
+            raise UsageError("--timeout must be a number of seconds above 0")
+        if not self.format.strip():
+            raise UsageError("--format is empty. Name a format, or leave the flag out.")
+        try:
+            if self.topic is not None:
+                check_topic(self.topic)
+        except ValueError as error:
+            raise UsageError(f"--topic: {error}") from None
+
+
+def message_line(message: Message) -> JsonDict:
+    return {
+        "id": message.id,
+        "run_id": message.run_id,
+        "sender": message.sender.name,
+        "topic": message.topic_published_to,
+        "format": message.format,
+        "payload": message.payload,
+        "recipient_list": [tag.name or tag.id for tag in message.recipient_list],
+        "priority": message.priority.name,
+        "process_status": message.process_status,
+        "forwarded": message.forward_header is not None,
+    }
+
+
+class Batch:
+    """At most `window` runs are open at once, so memory stays flat and no deadline passes in a long queue.
+    `own_since` is for a caller that runs the guild itself: the position at which it started."""
+
+    def __init__(
+        self,
+        client: GuildClient,
+        source: Source,
+        options: BatchOptions,
+        window: int,
+        own_since: int | None = None,
+    ) -> None:
+        self._client = client
+        self._source = source
+        self._options = options
+        self._own_since = own_since
+        self._open = asyncio.Semaphore(window)
+        self._submitting = asyncio.Semaphore(_SUBMITTING_AT_ONCE)
+        self._in_order: asyncio.Queue[asyncio.Task[JsonDict] | None] = asyncio.Queue(window * _HELD_BACK)
+        self._display = Display()
+        self._recipients: list[str] = []
+        self._run_ids: set[str] = set()  # only with --messages
+        self._waiting = self._done = self._failed = self._status = 0
+
+    async def run(self) -> int:
+        """Returns the exit status."""
+        await self._check_destination()
+        if any(each["config"]["max_ack_pending"] == 1 for each in await self._client.store.consumers()):
+            self._submitting = asyncio.Semaphore(1)  # an `ordered` agent must get the inputs in their order
+        since = await self._client.position() if self._own_since is None else self._own_since
+        finished = asyncio.Event()
+        with open_display(self._source.count) as self._display:
+            async with asyncio.TaskGroup() as tasks:
+                if self._options.messages:
+                    tasks.create_task(self._print_messages(since, finished))
+                tasks.create_task(self._feed(tasks))
+                watching = tasks.create_task(self._explain_a_standstill())
+                while (next_in_order := await self._in_order.get()) is not None:
+                    line = await next_in_order
+                    if not self._options.messages:
+                        self._display.output(line)
+                watching.cancel()
+                if self._options.messages or self._own_since is not None:
+                    await self._until_idle()
+                finished.set()
+            for run_id in self._run_ids:
+                outcome = await self._client.store.runs.outcome(run_id)
+                self._failed += outcome is not None and outcome.status in ("failed", "cancelled")
+        if self._failed:
+            self._display.note(f"{self._failed} of {self._done} failed")
+        elif not (self._done or self._status or self._source.is_absent):
+            self._display.note(f"{self._source.name} holds no inputs")
+        return max(self._status, SOME_FAILED if self._failed else 0)
+
+    async def _check_destination(self) -> None:
+        store, options = self._client.store, self._options
+        agents = await store.agents()
+        names = {agent.id: agent.name for agent in agents} | {agent.name: agent.name for agent in agents}
+        for wanted in options.to:
+            if wanted not in names:
+                known = ", ".join(sorted(agent.name for agent in agents))
+                raise UsageError(f"--to: the guild has no agent {wanted!r}. It has: {known}.")
+            self._recipients.append(names[wanted])
+        topic = options.topic or self._client.settings.entry
+        if not (options.messages or self._source.is_absent or await store.listeners(topic)):
+            heard = ", ".join(sorted({each for agent in agents for each in agent.topics_heard})) or "nothing"
+            if options.topic is not None:
+                raise UsageError(f"--topic: no agent hears {topic!r}. They hear: {heard}.")
+            raise UsageError(
+                f"no agent hears the entry, {topic!r}. Set `entry` or --topic. They hear: {heard}."
+            )
+
+    async def _feed(self, tasks: asyncio.TaskGroup) -> None:
+        try:
+            async for item in self._source:
+                await self._open.acquire()
+                await self._submitting.acquire()
+                await self._in_order.put(tasks.create_task(self._follow([item])))
+        except UsageError as error:  # what was sent before it still gets its result
+            self._display.note(f"error: {error}")
+            self._status = BAD_USAGE
+        await self._in_order.put(None)
+
+    async def _follow(self, unsent: list[Input | BadInput]) -> JsonDict:
+        """The input comes in a list so that its payload can be let go once it is stored."""
+        number = unsent[0].line
+        try:
+            run_id = await self._submit(unsent.pop())
+        except InputRefused as refusal:
+            line = self._refused(number, refusal)
+        else:
+            line = (await self._result(run_id)).to_dict()
+        self._open.release()
+        self._done += 1
+        self._failed += line["status"] in ("failed", "cancelled")
+        self._display.advance(self._failed)
+        return line
+
+    async def _submit(self, item: Input | BadInput) -> str:
+        options = self._options
+        try:
+            if isinstance(item, BadInput):
+                raise InputRefused(item.problem)
+            key = None if options.id_field is None else _key_of(item.payload, options.id_field)
+            return await self._client.submit(
+                item.payload, options.topic, options.format, self._recipients, key, options.timeout_s
+            )
+        finally:
+            self._submitting.release()
+
+    async def _result(self, run_id: str) -> RunResult:
+        if self._options.messages:
+            self._run_ids.add(run_id)
+            return RunResult(run_id, "accepted")
+        self._waiting += 1
+        result = await self._client.result(run_id)
+        self._waiting -= 1
+        return result
+
+    def _refused(self, number: int, refusal: InputRefused) -> JsonDict:
+        """It gets a line too, so that the nth result is always that of the nth input."""
+        text, full = self._source.locate(number, str(refusal)), isinstance(refusal, GuildFull)
+        self._display.note(f"error: {text}")
+        self._status = max(self._status, SOME_FAILED if full else BAD_USAGE)
+        error = RunError("GuildFull" if full else "InvalidInput", text)
+        return RunResult("", "failed", error=error).to_dict() | {"run_id": None}
+
+    async def _until_idle(self) -> None:
+        """Plain events and the side branches of completed runs are still being handled."""
+        client, position = self._client, -1
+        patience_s = self._options.timeout_s or client.settings.run_timeout_s
+        # --timeout is a limit. Without it, the wait goes on while there is progress.
+        while position != (position := await client.position()):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(client.until_idle(), patience_s)
+            if self._options.timeout_s:
+                break
+        self._display.note(f"the guild is still busy after {patience_s:g} s; not waiting any longer")
+        self._status = max(self._status, SOME_FAILED)
+        return None
+
+    async def _print_messages(self, after: int, finished: asyncio.Event) -> None:
+        """As they come, since a long batch may outlast their retention."""
+        while True:
+            last_round = finished.is_set()
+            if self._own_since is not None or last_round:  # in a shared guild, all our runs must be known
+                async for entry, message in self._client.store.messages.scan(after):
+                    after = entry.sequence
+                    if message is not None and self._is_ours(message):
+                        self._display.output(message_line(message))
+            if last_round:
+                return
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(finished.wait(), _POLL_S)
+
+    def _is_ours(self, message: Message) -> bool:
+        return self._own_since is not None or (message.run.root_id or message.run_id) in self._run_ids
+
+    async def _explain_a_standstill(self) -> None:
+        while True:
+            done, waiting = self._done, self._waiting
+            await asyncio.sleep(_QUIET_S)
+            if waiting and done == self._done:
+                await self._client.until_idle()
+                await asyncio.sleep(1)
+                if done == self._done:
+                    break
+        limit_s = self._options.timeout_s or self._client.settings.run_timeout_s
+        self._display.note(
+            f"No agent has work, but {self._waiting} run(s) have not reached an exit topic. Unless something "
+            f"wakes them, they fail at their deadline of {limit_s:g} s (--timeout). "
+            "--messages shows where they stop."
+        )
+
+
+def _key_of(payload: JsonDict, field: str) -> str:
+    """A number and its text are the same id, so JSON and CSV agree."""
+    if field not in payload:
+        fields = ", ".join(list(payload)[:20]) or "none"
+        raise InputRefused(f"--id-field {field!r} is not among this input's fields: {fields}")
+    value = payload[field]
+    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
+        raise InputRefused(f"--id-field {field!r} must be text or a number, and not empty")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,51 @@
+"""`guildry run`: a guild on this machine, for as long as its inputs take."""
+
+from guildry.cli import options
+from guildry.cli.batch import Batch, BatchOptions
+from guildry.cli.manifests import read_or_refuse, refuse
+from guildry.cli.source import Source
+from guildry.cli.terminal import execute, note
+from guildry.core.message import RAW_JSON_FORMAT
+from guildry.local.supervisor import Supervisor, replicas_of
+from guildry.runs.client import GuildClient
+
+_LEAST_WINDOW = 256
+
+
+def run(
+    files: options.GuildFiles,
+    input_text: options.InputText = None,
+    input_file: options.InputFile = None,
+    id_field: options.IdField = None,
+    topic: options.Topic = None,
+    message_format: options.Format = RAW_JSON_FORMAT,
+    to: options.To = None,
+    messages: options.Messages = False,
+    timeout: options.Timeout = None,
+    data_dir: options.DataDir = None,
+    nats_url: options.NatsUrl = None,
+) -> None:
+    """Run a guild on this machine, and print one JSON result for each input.
+
+    With --data-dir and no input, it finishes the work that is queued there.
+    """
+    if "-" in files and "-" in (input_file or ()):
+        refuse("error: standard input can hold the manifest or the inputs, not both")
+    manifests = read_or_refuse(files, one_guild=True)
+
+    async def main() -> int:
+        wishes = BatchOptions(id_field, topic, message_format, to or (), messages, timeout)
+        source = Source(input_text or (), input_file or (), optional=data_dir is not None)
+        if source.is_absent and data_dir is not None and not data_dir.exists():
+            note(f"warning: no input is given, and {data_dir} is new, so no work is queued there")
+        window = max(
+            [_LEAST_WINDOW, *(2 * a.concurrency * replicas_of(a) for a in manifests.guild.spec.agents)]
+        )
+        async with Supervisor(manifests, data_dir=data_dir, nats_url=nats_url) as guild:
+            client = await GuildClient.open(guild.store)
+            try:
+                return await guild.watch(Batch(client, source, wishes, window, guild.start_position).run())
+            finally:
+                await client.close()
+
+    execute(main)

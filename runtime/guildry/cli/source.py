@@ -1,0 +1,93 @@
+"""Where the inputs of `run` and `send` come from."""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import os
+import threading
+from collections.abc import AsyncIterator, Iterator, Sequence
+
+from guildry.cli.inputs import BadInput, Input, UnreadableFile, read_inputs
+from guildry.cli.terminal import UsageError, note
+
+_READ_AHEAD = 64
+
+
+class Source:
+    """Refuses at once what can be seen to be unusable, so that no guild is started for it."""
+
+    def __init__(self, texts: Sequence[str], paths: Sequence[str], optional: bool = False) -> None:
+        self.is_absent = not texts and not paths
+        if self.is_absent and not optional:
+            raise UsageError("""give either --input '{"text": "..."}' or --input-file FILE""")
+        if len(texts) + len(paths) > 1:
+            raise UsageError("give one --input or one --input-file. Either may hold a JSON array of inputs.")
+        text, path = next(iter(texts), None), next(iter(paths), None)
+        self.name = "--input" if path is None else "<stdin>" if path == "-" else path
+        self._path = path
+        self._is_file = path is not None and path != "-" and os.path.isfile(path)
+        self._items: Iterator[Input | BadInput] = iter(())
+        if text is not None:
+            self._items = iter(self._parse_argument(text))
+        elif path is not None:
+            self._items = self._read(self._open())
+            if self._is_file:
+                self._items = itertools.chain(list(itertools.islice(self._items, 1)), self._items)
+
+    def locate(self, line: int, text: str) -> str:
+        return f"{self.name}: {text}" if self._path is None else f"{self.name}:{line}: {text}"
+
+    def count(self) -> int | None:
+        """Reads a file once more. None for what can't be read twice."""
+        if self._is_file:
+            with contextlib.suppress(UnreadableFile, UsageError, OSError), self._open() as stream:
+                return sum(1 for _ in read_inputs(stream, self.name))
+        return None
+
+    async def __aiter__(self) -> AsyncIterator[Input | BadInput]:
+        # A pipe may block for ever, so a thread that nobody waits for reads it.
+        loop, room = asyncio.get_running_loop(), threading.Semaphore(_READ_AHEAD)
+        queue: asyncio.Queue[Input | BadInput | Exception | None] = asyncio.Queue()
+
+        def hand_over(item: Input | BadInput | Exception | None) -> None:
+            room.acquire()
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+
+        def read() -> None:
+            try:
+                for item in self._items:
+                    hand_over(item)
+            except Exception as error:
+                hand_over(error)
+            hand_over(None)
+
+        threading.Thread(target=read, name="input", daemon=True).start()
+        while (item := await queue.get()) is not None:
+            room.release()
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+    def _open(self) -> io.BufferedReader:
+        try:
+            return open(0, "rb", closefd=False) if self._path == "-" else open(self.name, "rb")
+        except OSError as error:
+            raise UsageError(f"can't read {self.name}: {error.strerror}") from None
+
+    def _read(self, stream: io.BufferedReader, name: str = "") -> Iterator[Input | BadInput]:
+        try:
+            yield from read_inputs(
+                stream, name or self.name, lambda line, text: note(self.locate(line, text))
+            )
+        except UnreadableFile as error:
+            raise UsageError(self.locate(error.line, str(error))) from None
+
+    def _parse_argument(self, text: str) -> list[Input | BadInput]:
+        items = list(self._read(io.BufferedReader(io.BytesIO(os.fsencode(text))), "argument.json"))
+        for item in items or [BadInput(1, "it holds no JSON object")]:
+            if isinstance(item, BadInput):
+                hint = " (to read that file, use --input-file)" if os.path.isfile(text) else ""
+                raise UsageError(self.locate(item.line, item.problem + hint))
+        return items

@@ -1,0 +1,70 @@
+"""The one way in which commands choose a guild: in a data folder, on a NATS server, or in a cluster."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from guildry.bus.connection import Bus
+from guildry.bus.directory import list_guilds
+from guildry.bus.store import GuildStore
+from guildry.cli.terminal import UsageError
+from guildry.local.data_dir import DataDir
+
+CONNECT_TIMEOUT_S = 10
+
+
+@dataclass
+class Target:
+    """`guild` may be left out where there is only one."""
+
+    guild: str | None = None
+    namespace: str | None = None
+    data_dir: Path | None = None
+    nats_url: str | None = None
+    is_running: bool = True  # false once `open` has found a data folder that nothing is serving
+
+    @contextlib.asynccontextmanager
+    async def open(self, must_run: bool = False) -> AsyncIterator[GuildStore]:
+        if self.data_dir is not None and self.nats_url is not None:
+            raise UsageError("give --data-dir or --nats-url, not both")
+        async with contextlib.AsyncExitStack() as cleanup:
+            url, ca, found = self.nats_url, None, None
+            if self.data_dir is not None:
+                url, self.is_running = await cleanup.enter_async_context(DataDir(self.data_dir).visit())
+                if must_run and not self.is_running:
+                    raise UsageError(f"no guild is running on {self.data_dir}. Use `guildry run --data-dir`.")
+            elif url is None:
+                from guildry.cli.cluster import reach_guild  # the Kubernetes client is slow to import
+
+                access = await cleanup.enter_async_context(reach_guild(self.guild, self.namespace))
+                url, ca, found = access.url, access.ca, (access.namespace, access.guild)
+            bus = await Bus.connect(url, "guildry command", CONNECT_TIMEOUT_S, ca)
+            cleanup.push_async_callback(bus.close)
+            store = GuildStore(bus, *(found or await self._choose(bus)))
+            cleanup.push_async_callback(store.close)
+            if await store.settings() is None:
+                raise UsageError(f"NATS holds no guild {store.name!r} in namespace {store.namespace!r}")
+            yield store
+
+    async def _choose(self, bus: Bus) -> tuple[str, str]:
+        guilds = await list_guilds(bus)
+        matching = [
+            (namespace, name)
+            for namespace, name in guilds
+            if self.guild in (None, name) and self.namespace in (None, namespace)
+        ]
+        if len(matching) == 1:
+            return matching[0]
+        if self.guild is not None and ("default", self.guild) in matching:
+            return "default", self.guild
+        if self.guild is not None and not matching:
+            unlisted = self.namespace or "default", self.guild
+            if await GuildStore(bus, *unlisted).settings() is not None:
+                return unlisted
+        listed = ", ".join(f"{name} (namespace {namespace})" for namespace, name in matching or guilds)
+        if matching:
+            raise UsageError(f"there are several guilds: {listed}. Choose with --guild and --namespace.")
+        wanted = "no guild" + (f" {self.guild!r}" if self.guild else "")
+        wanted += f" in namespace {self.namespace!r}" if self.namespace else ""
+        raise UsageError(f"there is {wanted} here." + (f" There is: {listed}." if guilds else ""))

@@ -1,0 +1,34 @@
+"""`guildry worker`: what a pod runs, and what local mode starts for each replica."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from guildry.spec import WorkerConfig
+from guildry.worker.main import run_worker
+
+
+def worker(
+    config: Annotated[Path, typer.Option(metavar="FILE", help="The agent's configuration, as JSON.")],
+    nats_url: Annotated[str, typer.Option(envvar="GUILDRY_NATS_URL", metavar="URL", help="Where NATS is.")],
+    health_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, metavar="PORT", help="Serve /healthz and /readyz here.")
+    ] = None,
+    ready_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Run one replica of one agent. The operator and `guildry run` start these."""
+    try:
+        parsed = WorkerConfig.from_json(config.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        print(f"error: {config} is not a worker's configuration: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+    def tell_supervisor() -> None:
+        if ready_fd is not None:
+            os.write(ready_fd, b"\n")
+            os.close(ready_fd)
+
+    raise typer.Exit(run_worker(parsed, nats_url, health_port, tell_supervisor))

@@ -1,0 +1,1 @@
+"""A guild over HTTP: REST, chat completions, MCP, webhooks and the console."""

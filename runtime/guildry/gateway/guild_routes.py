@@ -1,0 +1,97 @@
+"""The guild itself: its graph and load, its state and its dead letters."""
+
+from starlette.responses import Response
+
+from guildry.gateway.errors import JsonResponse
+from guildry.gateway.graph import edges_of
+from guildry.gateway.routing import TheCaller, TheGateway, api_router, needs
+from guildry.gateway.schemas import DeadLetter, DeadLetterSummary, Limit, Offset, Page, Result, State, page_of
+from guildry.runs.admin import NotFound
+
+router = api_router("guild")
+
+
+@router.get("/whoami", openapi_extra=needs("run", "read", "approve"))
+async def whoami(gateway: TheGateway, caller: TheCaller) -> Response:
+    """The token's name and scopes, and the guild that it opens."""
+    store = gateway.store
+    entry = (await gateway.client()).settings.entry
+    about = {"name": caller.name, "scopes": list(caller.scopes)}
+    return JsonResponse({**about, "guild": store.name, "namespace": store.namespace, "entry": entry})
+
+
+@router.get("/guild", openapi_extra=needs("read"))
+async def get_guild(gateway: TheGateway) -> Response:
+    """The agents, each with its load, and the topics that join them."""
+    spec = await gateway.wired_spec()
+    load = await gateway.activity.sample()
+    agents = [
+        {
+            "id": agent.id,
+            "name": agent.name,
+            "description": agent.description,
+            "subscribe": agent.topics_heard,
+            "publish": agent.publish,
+            "joins": agent.aggregate is not None,
+            "prompt": agent.prompt,
+            "system_prompt": agent.system_prompt,
+            **load.of(agent.id),
+        }
+        for agent in spec.agents
+    ]
+    edges = [edge._asdict() for edge in edges_of(spec, gateway.activity.sent)]
+    about = {
+        "name": gateway.store.name,
+        "description": spec.description,
+        "entry": spec.entry,
+        "exit": spec.exit,
+    }
+    return JsonResponse({**about, "sampled_at": load.at, "agents": agents, "edges": edges})
+
+
+@router.get("/state", response_model=State, openapi_extra=needs("read"))
+async def get_state(gateway: TheGateway, agent: str | None = None, key: str | None = None) -> Response:
+    """An agent's state, by the agent's id and the value of its `state_key`; without `agent`, the guild's."""
+    if agent is not None and agent not in {each.id for each in await gateway.store.agents()}:
+        raise NotFound(f"the guild has no agent with the id {agent!r}")
+    if agent is None and key is not None:
+        raise NotFound("the guild's own state has no keys; name an `agent` too")
+    return JsonResponse({"agent": agent, "key": key, "state": await gateway.admin.state(agent, key)})
+
+
+@router.get("/states", response_model=Page[State], openapi_extra=needs("read"))
+async def list_states(
+    gateway: TheGateway, agent: str | None = None, limit: Limit = 50, cursor: Offset = "0"
+) -> Response:
+    """The agents' states, the least recently changed first."""
+    return JsonResponse(await page_of(gateway.admin.states(agent), cursor, limit))
+
+
+@router.get("/dead-letters", response_model=Page[DeadLetterSummary], openapi_extra=needs("read"))
+async def list_dead_letters(
+    gateway: TheGateway, agent: str | None = None, limit: Limit = 50, cursor: Offset = "0"
+) -> Response:
+    """The oldest first."""
+    return JsonResponse(await page_of(gateway.admin.dead_letters(agent), cursor, limit))
+
+
+@router.get("/dead-letters/{letter_id}", response_model=DeadLetter, openapi_extra=needs("read"))
+async def get_dead_letter(letter_id: str, gateway: TheGateway) -> Response:
+    """With its payload and traceback."""
+    return JsonResponse(await gateway.admin.dead_letter(letter_id))
+
+
+@router.post("/dead-letters/{letter_id}/replay", response_model=Result, openapi_extra=needs("admin"))
+async def replay_dead_letter(letter_id: str, gateway: TheGateway) -> Response:
+    """If its run had failed, the run is retried, which replays its other dead letters too."""
+    run_id = await gateway.admin.replay(letter_id)
+    result = (await gateway.result(run_id, 0)).to_dict()
+    return JsonResponse(
+        result if await gateway.store.runs.record(run_id) else {**result, "status": "accepted"}
+    )
+
+
+@router.delete("/dead-letters/{letter_id}", status_code=204, openapi_extra=needs("admin"))
+async def purge_dead_letter(letter_id: str, gateway: TheGateway) -> Response:
+    await gateway.admin.purge(letter_id)
+    return Response(status_code=204)

@@ -1,0 +1,170 @@
+"""Starting runs, waiting for them, following them and acting on them."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+from fastapi import Header, Query
+from starlette.requests import Request
+from starlette.responses import Response
+
+from guildry.core.message import JsonDict
+from guildry.core.records import RunStatus
+from guildry.gateway import timeline
+from guildry.gateway.errors import JsonResponse
+from guildry.gateway.routing import TheCaller, TheGateway, api_router, needs
+from guildry.gateway.schemas import (
+    IdempotencyKey,
+    Limit,
+    NewEvent,
+    NewRun,
+    Page,
+    Result,
+    Run,
+    RunSummary,
+    TimelineEntry,
+)
+from guildry.gateway.sse import event_stream, frame
+from guildry.runs.client import RunResult
+
+router = api_router("runs")
+
+Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the run to end.")]
+Position = Annotated[str, Query(pattern=timeline.POSITION, description="The id of the last entry seen.")]
+
+_MOST_RUNS_SEARCHED = 2000
+_UNDER_WAY: dict[int | str, JsonDict] = {202: {"model": Result, "description": "The run has not ended."}}
+
+
+def result_response(result: RunResult) -> Response:
+    status = 202 if result.status in ("open", "accepted") else 200
+    headers = None if result.status == "accepted" else {"Location": f"/v1/runs/{result.run_id}"}
+    return JsonResponse(result.to_dict(), status, headers)
+
+
+@router.post("/runs", response_model=Result, responses=_UNDER_WAY, openapi_extra=needs("run", waits=True))
+async def start_run(
+    body: NewRun,
+    request: Request,
+    gateway: TheGateway,
+    caller: TheCaller,
+    wait: Wait = 0,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Answers once the input is stored, or with `wait`, once the run has ended."""
+    run_id = gateway.run_id_for(caller, idempotency_key)
+    await gateway.submit(
+        caller, run_id, body.payload, request.headers, body.topic, body.format, body.timeout_s
+    )
+    if idempotency_key is not None:
+        await gateway.check_repeat(run_id, body.payload, body.topic)
+    return result_response(await gateway.result(run_id, wait))
+
+
+@router.post("/events", response_model=Result, status_code=202, openapi_extra=needs("run"))
+async def publish_event(
+    body: NewEvent,
+    request: Request,
+    gateway: TheGateway,
+    caller: TheCaller,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Publishes a message that is not a run: it has no result and no deadline."""
+    run_id = gateway.run_id_for(caller, idempotency_key and f"event\0{idempotency_key}")
+    await gateway.submit(
+        caller, run_id, body.payload, request.headers, body.topic, body.format, as_event=True
+    )
+    return result_response(RunResult(run_id, "accepted"))
+
+
+@router.get("/runs", response_model=Page[RunSummary], openapi_extra=needs("read"))
+async def list_runs(
+    gateway: TheGateway,
+    status: RunStatus | None = None,
+    limit: Limit = 50,
+    cursor: Annotated[str | None, Query(pattern=r"^[0-9]{1,18}$")] = None,
+) -> Response:
+    """The most recently started or resumed first. With `status`, a page that is not the last may be short."""
+    found: list[JsonDict] = []
+    searched = 0
+    async for position, run in gateway.admin.runs_before(None if cursor is None else int(cursor)):
+        if len(found) == limit or searched == _MOST_RUNS_SEARCHED:
+            return JsonResponse({"items": found, "next": str(position + 1)})
+        searched += 1
+        if status in (None, run["status"]):
+            found.append(run)
+    return JsonResponse({"items": found, "next": None})
+
+
+@router.get("/runs/{run_id}", response_model=Run, openapi_extra=needs("read"))
+async def get_run(run_id: str, gateway: TheGateway) -> Response:
+    """With its input, its output and what it is waiting on."""
+    return JsonResponse(await gateway.admin.run(run_id))
+
+
+@router.get(
+    "/runs/{run_id}/result",
+    response_model=Result,
+    responses=_UNDER_WAY,
+    openapi_extra=needs("run", "read", waits=True),
+)
+async def get_result(run_id: str, gateway: TheGateway, caller: TheCaller, wait: Wait = 0) -> Response:
+    """The scope `run` reaches only the runs that its token started."""
+    await gateway.require_run(caller, run_id, "read")
+    return result_response(await gateway.result(run_id, wait))
+
+
+@router.post("/runs/{run_id}/cancel", response_model=Result, openapi_extra=needs("run"))
+async def cancel_run(run_id: str, gateway: TheGateway, caller: TheCaller) -> Response:
+    """The scope `run` reaches only the runs that its token started."""
+    await gateway.require_run(caller, run_id, "admin")
+    await gateway.admin.cancel(run_id)
+    return JsonResponse((await gateway.result(run_id, 0)).to_dict())
+
+
+@router.post("/runs/{run_id}/retry", response_model=Run, openapi_extra=needs("admin"))
+async def retry_run(run_id: str, gateway: TheGateway) -> Response:
+    """Opens a failed run's next attempt. Nothing that was committed is repeated."""
+    return JsonResponse(await gateway.admin.retry(run_id))
+
+
+@router.get("/runs/{run_id}/timeline", response_model=Page[TimelineEntry], openapi_extra=needs("read"))
+async def get_timeline(
+    run_id: str, gateway: TheGateway, caller: TheCaller, limit: Limit = 200, cursor: Position = timeline.START
+) -> Response:
+    """What has happened so far, oldest first. It also tells the story of a plain event."""
+    found: list[JsonDict] = []
+    async for entry in timeline.entries(gateway.store, run_id, cursor):
+        if len(found) == limit:
+            return JsonResponse({"items": found, "next": found[-1]["id"]})
+        found.append(entry)
+    if not found and cursor == timeline.START:
+        await gateway.require_run(caller, run_id, "read")
+    return JsonResponse({"items": found, "next": None})
+
+
+@router.get(
+    "/runs/{run_id}/events",
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}}},
+    openapi_extra=needs("read"),
+)
+async def follow_run(
+    run_id: str,
+    gateway: TheGateway,
+    caller: TheCaller,
+    last_event_id: Annotated[str, Header(pattern=timeline.POSITION)] = timeline.START,
+) -> Response:
+    """The timeline as server-sent events, up to one named `end`. If it stops short of that, ask again."""
+    await gateway.require_run(caller, run_id, "read")
+    client = await gateway.client()
+
+    async def frames() -> AsyncGenerator[bytes]:
+        ending = asyncio.create_task(client.result(run_id))
+        try:
+            async for entry in timeline.follow(gateway.store, run_id, last_event_id, ending):
+                yield frame(entry, entry["kind"], entry["id"])
+        finally:
+            ending.cancel()
+
+    return event_stream(frames(), stop=gateway.stopping)
