@@ -1,0 +1,134 @@
+{{- if not .Values.nats.url }}
+{{- $name := printf "%s-nats" (include "guildry.name" .) }}
+{{- $self := list . "nats" }}
+{{- $replicas := int .Values.nats.replicas }}
+{{- $clustered := gt $replicas 1 }}
+{{- /* A server that joins a cluster deletes the streams it had alone, so the two never share a volume. */}}
+{{- $volume := ternary "replica" "data" $clustered }}
+{{- $tlsSecret := include "guildry.natsTlsSecret" . }}
+{{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- if ne (first .spec.volumeClaimTemplates).metadata.name $volume }}
+{{- fail (printf "nats.replicas can't change to %d in an upgrade: JetStream doesn't move streams between one server and a cluster. Keep the old value, or uninstall and install again, which starts with empty volumes and keeps the old ones" $replicas) }}
+{{- end }}
+{{- $size := (first .spec.volumeClaimTemplates).spec.resources.requests.storage }}
+{{- if ne (include "guildry.bytes" $size) (include "guildry.bytes" $.Values.nats.storage.size) }}
+{{- fail (printf "nats.storage.size can't change from %s in an upgrade. Keep that value, and grow NATS's PersistentVolumeClaims with kubectl edit" $size) }}
+{{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "guildry.labels" $self | nindent 4 }}
+data:
+  nats.conf: | {{- include "guildry.natsConfig" . | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "guildry.labels" $self | nindent 4 }}
+spec:
+  selector: {{- include "guildry.selector" $self | nindent 4 }}
+  ports:
+    - {name: client, port: 4222, targetPort: 4222}
+{{- if $clustered }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-peers
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "guildry.labels" $self | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "guildry.selector" $self | nindent 4 }}
+  ports:
+    - {name: cluster, port: 6222}
+---
+{{ include "guildry.disruptionBudget" $self }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "guildry.labels" $self | nindent 4 }}
+spec:
+  replicas: {{ $replicas }}
+  {{- if $clustered }}
+  minReadySeconds: 15 # time to catch up before a rollout takes the next server
+  {{- end }}
+  serviceName: {{ $name }}-peers
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "guildry.selector" $self | nindent 6 }}
+  template:
+    metadata:
+      # No version label: a new Guildry is no reason to restart NATS.
+      labels: {{- include "guildry.selector" $self | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "guildry.natsConfig" . | sha256sum | quote }}
+        {{- if include "guildry.makesNatsCertificate" . }}
+        checksum/certificate: {{ include "guildry.natsCertificate" . | fromJson | dig "ca.crt" "" | sha256sum | quote }}
+        {{- end }}
+    spec:
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 60
+      {{- include "guildry.pod" $self | nindent 6 }}
+      containers:
+        - name: nats
+          image: {{ quote .Values.nats.image }}
+          args: [--config, /etc/nats-config/nats.conf]
+          env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            {{- if $clustered }}
+            - {name: PASSWORD, valueFrom: {secretKeyRef: {name: {{ $name }}-keys, key: route-password}}}
+            # NATS reads a variable's value as configuration, hence the inner quotes.
+            - {name: ROUTE_PASSWORD, value: '"$(PASSWORD)"'}
+            {{- range until $replicas }}
+            - name: ROUTE_{{ . }}
+              value: '"nats://route:$(PASSWORD)@{{ $name }}-{{ . }}.{{ $name }}-peers.{{ $.Release.Namespace }}.svc:6222"'
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: client, containerPort: 4222}
+            {{- if $clustered }}
+            - {name: cluster, containerPort: 6222}
+            {{- end }}
+          # NATS opens this port once its streams are recovered.
+          readinessProbe:
+            tcpSocket: {port: client}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.nats.resources }}
+          {{- include "guildry.containerSecurity" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/nats-config}
+            - {name: {{ $volume }}, mountPath: /data}
+            {{- if $tlsSecret }}
+            - {name: tls, mountPath: /etc/nats-tls}
+            {{- end }}
+      volumes:
+        - name: config
+          projected:
+            sources:
+              - configMap: {name: {{ $name }}}
+              # The operator makes this Secret when it first starts. NATS gets only the public part.
+              - secret: {name: {{ $name }}-keys, items: [{key: trust.conf, path: trust.conf}]}
+        {{- with $tlsSecret }}
+        - {name: tls, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+  volumeClaimTemplates:
+    - metadata: {name: {{ $volume }}}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ .Values.nats.storage.size }}}}
+        {{- with .Values.nats.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+{{- end }}

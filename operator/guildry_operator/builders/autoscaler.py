@@ -1,0 +1,51 @@
+"""The HorizontalPodAutoscaler and the PodDisruptionBudget of a workload."""
+
+from guildry_operator.builders.identity import Identity
+from guildry_operator.kube.kinds import AUTOSCALER, DEPLOYMENT, DISRUPTION_BUDGET, Object
+from guildry_operator.scaling import Bounds
+
+BACKLOG_METRIC = "guildry_agent_backlog"
+METRIC_LABEL = "deployment"
+
+
+def backlog_metric(identity: Identity, per_replica: int) -> Object:
+    metric = {"name": BACKLOG_METRIC, "selector": {"matchLabels": {METRIC_LABEL: identity.name}}}
+    target = {"type": "AverageValue", "averageValue": str(per_replica)}
+    return {"type": "External", "external": {"metric": metric, "target": target}}
+
+
+def cpu_metric(resources: Object | None) -> Object:
+    """A share of the request where the manifest makes one. The default request is too small to aim at."""
+    stated = any(
+        "cpu" in (amounts or {}) for amounts in (resources or {}).values() if isinstance(amounts, dict)
+    )
+    share, amount = (
+        {"type": "Utilization", "averageUtilization": 80},
+        {"type": "AverageValue", "averageValue": "500m"},
+    )
+    return {"type": "Resource", "resource": {"name": "cpu", "target": share if stated else amount}}
+
+
+def autoscaler(identity: Identity, bounds: Bounds, metric: Object) -> Object:
+    """An HPA leaves a Deployment at zero alone, so the operator puts agents to sleep and wakes them."""
+    spec = {
+        "scaleTargetRef": {
+            "apiVersion": DEPLOYMENT.api_version,
+            "kind": DEPLOYMENT.name,
+            "name": identity.name,
+        },
+        "minReplicas": max(1, bounds.min),
+        "maxReplicas": bounds.max,
+        "metrics": [metric],
+        "behavior": {"scaleDown": {"stabilizationWindowSeconds": 60}},
+    }
+    return identity.object(AUTOSCALER, spec=spec)
+
+
+def disruption_budget(identity: Identity) -> Object:
+    spec = {
+        "selector": {"matchLabels": identity.selector},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return identity.object(DISRUPTION_BUDGET, spec=spec)

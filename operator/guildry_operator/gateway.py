@@ -1,0 +1,37 @@
+"""Brings a guild's gateway to what `spec.gateway` asks for."""
+
+import secrets
+
+from guildry.spec import GuildSpec
+from guildry.spec.gateway import service_name
+from guildry_operator import health
+from guildry_operator.builders.deployment import Surroundings
+from guildry_operator.builders.gateway import gateway_identity, gateway_objects, token_secret
+from guildry_operator.builders.sources import SourceMissing
+from guildry_operator.health import Health
+from guildry_operator.kube.kinds import SECRET, Object
+from guildry_operator.names import GuildKey
+from guildry_operator.workloads import Workloads
+
+
+async def apply_gateway(
+    key: GuildKey, guild: Object, spec: GuildSpec, around: Surroundings, workloads: Workloads
+) -> Health | None:
+    """The owner's token is made once. A Secret that is there already, whoever made it, is used as it is."""
+    if spec.gateway is None:
+        return None
+    identity = gateway_identity(key, guild)
+    if around.lookup(SECRET, service_name(key.name)) is None and (
+        refusal := await workloads.apply([token_secret(identity, secrets.token_urlsafe(24))])
+    ):
+        return refusal
+    try:
+        return await workloads.apply(gateway_objects(identity, spec, around))
+    except SourceMissing as error:
+        return health.stalled(error.reason, str(error))
+
+
+def gateway_health(workloads: Workloads) -> Health | None:
+    """None if the guild has no gateway."""
+    deployment = workloads.deployment(None)
+    return health.workload_health(deployment, workloads.pods(deployment)) if deployment else None

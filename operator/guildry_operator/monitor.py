@@ -1,0 +1,133 @@
+"""Watches one guild's queues in NATS, which send no Kubernetes events."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from guildry.bus.consumers import agent_of, backlog_of, retired_filters
+from guildry.bus.errors import BusError
+from guildry.bus.janitor import Janitor
+from guildry.bus.members import completions
+from guildry.bus.provision import agent_pauses, held_counts
+from guildry.bus.store import GuildStore
+from guildry_operator.scaling import Load
+
+READ_TIMEOUT_S = 10.0
+_HOLDS_EVERY_S = 3.0
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Figures:
+    """All by agent id."""
+
+    backlog: dict[str, int] = field(default_factory=dict)
+    held: Counter[tuple[str, str]] = field(default_factory=Counter)  # by kind of hold, then agent
+    pauses: dict[str, str] = field(default_factory=dict)
+    unsubscribing: bool = False  # a dropped subscription still has queued work
+    completed: dict[str, str] = field(default_factory=dict)  # why a modular agent has finished
+
+
+class Monitor:
+    def __init__(self, store: GuildStore) -> None:
+        self.store = store
+        self.figures: Figures | None = None  # None while NATS can't be read; `problem` says why
+        self.problem = "not read yet"
+        self._janitor = Janitor(store)
+        self._activity: dict[str, tuple[int, float]] = {}  # deliveries so far, and when it was last busy
+        self._read_at = 0.0
+        self._holds: tuple[Counter[tuple[str, str]], dict[str, str]] = Counter(), {}
+        self._completed: dict[str, str] = {}
+        self._holds_version: object = None
+        self._holds_due = 0.0
+        self._reading = asyncio.Lock()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(
+        self, interval_s: Callable[[], float], has_janitor: Callable[[], bool], on_read: Callable[[], None]
+    ) -> None:
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(interval_s() * random.uniform(0.8, 1.2))
+                await self.read()
+                on_read()
+
+        # Workers fire a guild's timers and trim it. While there are none, the operator stands in.
+        async def stand_in() -> None:
+            while True:
+                await asyncio.sleep(2 * interval_s() * random.uniform(0.8, 1.2))
+                if self.figures is not None and not has_janitor():
+                    try:
+                        await self._janitor.run_once()
+                    except Exception as error:  # whatever a guild's pods stored must not end this loop
+                        log.warning("timers and trimming failed", guild=self.store.name, cause=str(error))
+                        await asyncio.sleep(5)
+
+        self._tasks = [asyncio.create_task(watch()), asyncio.create_task(stand_in())]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        with contextlib.suppress(BusError):
+            await self.store.close()
+
+    def load(self, agent_id: str | None) -> Load | None:
+        if self.figures is None or agent_id is None or agent_id not in self.figures.backlog:
+            return None
+        if agent_id in self.figures.completed:
+            return Load(0, 0, completed=True)
+        return Load(self.figures.backlog[agent_id], self._read_at - self._activity[agent_id][1])
+
+    async def read(self, holds_too: bool = False) -> None:
+        async with self._reading:
+            try:
+                if not self.store.bus.is_connected:
+                    raise BusError("the connection to NATS is down")
+                async with asyncio.timeout(READ_TIMEOUT_S):
+                    self.figures = await self._figures(holds_too)
+            except Exception as error:
+                self.figures, self.problem = None, str(error) or "NATS did not answer in time"
+
+    async def _figures(self, holds_too: bool) -> Figures:
+        if holds_too or time.monotonic() >= self._holds_due:
+            await self._read_holds()
+        consumers, now = await self.store.consumers(), time.monotonic()
+        backlog = Counter(dict.fromkeys(self._completed, 0))  # they have no consumers
+        delivered: Counter[str] = Counter()
+        for consumer in consumers:
+            backlog[agent_of(consumer)] += backlog_of(consumer)
+            delivered[agent_of(consumer)] += consumer["delivered"]["consumer_seq"]
+        before, self._activity, self._read_at = self._activity, {}, now
+        for agent_id, count in delivered.items():
+            # Work that came and went between two readings still shows in the count of deliveries.
+            idle = agent_id in before and before[agent_id][0] == count and not backlog[agent_id]
+            self._activity[agent_id] = before[agent_id] if idle else (count, now)
+        return Figures(
+            dict(backlog),
+            *self._holds,
+            unsubscribing=any(map(retired_filters, consumers)),
+            completed=self._completed,
+        )
+
+    async def _read_holds(self) -> None:
+        began = time.monotonic()
+        state = (await self.store.records.stream.info())["state"]
+        version = state["last_seq"], state["messages"]
+        if version != self._holds_version:
+            # Counting reads every hold. With very many, the old count stands and the backlog stays fresh.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(READ_TIMEOUT_S / 2):
+                    self._completed = await completions(self.store)
+                    pauses = await agent_pauses(self.store)
+                    self._holds = self._holds[0], pauses
+                    self._holds = await held_counts(self.store), pauses
+                    self._holds_version = version
+        self._holds_due = time.monotonic() + max(_HOLDS_EVERY_S, 20 * (time.monotonic() - began))

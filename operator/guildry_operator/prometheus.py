@@ -1,0 +1,76 @@
+"""The operator's /metrics page. Only the leader reports on guilds, so a sum over pods counts each once."""
+
+from collections.abc import Iterator
+
+from guildry.core.records import DEAD
+from guildry_operator.builders.autoscaler import BACKLOG_METRIC, METRIC_LABEL
+from guildry_operator.controller import Controller
+from guildry_operator.kube.kinds import AGENT, DEPLOYMENT, GUILD, name_of
+from guildry_operator.names import agent_id_of
+from guildry_operator.workloads import is_suspended
+
+Sample = tuple[str, dict[str, str], float]
+
+METRICS = {
+    "guildry_operator_leader": ("gauge", "1 on the pod that holds the lease."),
+    "guildry_operator_queue_depth": ("gauge", "Guilds that wait to be reconciled."),
+    "guildry_operator_reconciles_total": ("counter", "Passes over a guild, by result."),
+    "guildry_operator_reconcile_seconds_total": ("counter", "Time spent in those passes."),
+    "guildry_operator_writes_total": ("counter", "Writes to the API server, apart from the lease."),
+    "guildry_guild_ready": ("gauge", "1 if the guild is Ready."),
+    "guildry_guild_suspended": ("gauge", "1 if the guild is suspended."),
+    "guildry_agent_ready": ("gauge", "1 if the agent is Ready."),
+    BACKLOG_METRIC: ("gauge", "Messages that are waiting or being handled. Absent while it can't be read."),
+    "guildry_agent_dead_letters": ("gauge", "Messages that failed for good."),
+    "guildry_agent_replicas": ("gauge", "Replicas that the agent is scaled to."),
+}
+
+
+def page(controller: Controller, leading: bool) -> str:
+    lines = {
+        name: [f"# HELP {name} {text}", f"# TYPE {name} {kind}"] for name, (kind, text) in METRICS.items()
+    }
+    for name, labels, value in [*_own(controller, leading), *_guilds(controller)]:
+        pairs = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
+        lines[name].append(f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}")
+    return "".join(f"{line}\n" for family in lines.values() for line in family)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+
+
+def _own(controller: Controller, leading: bool) -> Iterator[Sample]:
+    queue = controller.queue
+    yield "guildry_operator_leader", {}, int(leading)
+    yield "guildry_operator_queue_depth", {}, len(queue) if leading else 0
+    yield "guildry_operator_reconciles_total", {"result": "ok"}, queue.finished
+    yield "guildry_operator_reconciles_total", {"result": "error"}, queue.failed
+    yield "guildry_operator_reconcile_seconds_total", {}, round(controller.seconds_reconciling, 3)
+    yield "guildry_operator_writes_total", {}, controller.writer.client.writes
+
+
+def _guilds(controller: Controller) -> Iterator[Sample]:
+    cache = controller.writer.cache
+    for key, reconciler in controller.reconcilers.items():
+        guild = {"namespace": key.namespace, "guild": key.name}
+        if reconciler.guild is not None:
+            yield "guildry_guild_suspended", guild, int(is_suspended(reconciler.guild))
+        for kind, name in ((GUILD, "guildry_guild_ready"), (AGENT, "guildry_agent_ready")):
+            for body in cache.of(key, kind):
+                status = body.get("status", {})
+                ready = any(
+                    each["type"] == "Ready" and each["status"] == "True"
+                    for each in status.get("conditions", [])
+                )
+                if kind is GUILD or "id" in status:
+                    yield name, guild if kind is GUILD else guild | {"agent": status["id"]}, int(ready)
+        figures = reconciler.data.monitor.figures if reconciler.data else None
+        for deployment in cache.of(key, DEPLOYMENT):
+            if (agent_id := agent_id_of(deployment)) is None:
+                continue
+            labels = guild | {"agent": agent_id, METRIC_LABEL: name_of(deployment)}
+            yield "guildry_agent_replicas", labels, deployment["spec"].get("replicas", 1)
+            if figures is not None and agent_id in figures.backlog:
+                yield BACKLOG_METRIC, labels, figures.backlog[agent_id]
+                yield "guildry_agent_dead_letters", labels, figures.held[DEAD, agent_id]

@@ -1,0 +1,271 @@
+"""Brings one guild, with all its agents, to what its objects ask for, and reports how it stands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from guildry.bus.errors import BusError
+from guildry.bus.store import GuildStore
+from guildry.core.records import DEAD
+from guildry.spec import GuildSpec
+from guildry_operator import deletion, health
+from guildry_operator.builders.agent import agent_objects
+from guildry_operator.builders.deployment import Surroundings
+from guildry_operator.builders.identity import Identity, inline_agent
+from guildry_operator.builders.sources import SourceMissing
+from guildry_operator.data import GuildData
+from guildry_operator.gateway import apply_gateway, gateway_health
+from guildry_operator.health import Health, State
+from guildry_operator.kube.kinds import AGENT, GUILD, POD, Kind, Object, is_terminating, name_of
+from guildry_operator.monitor import Figures
+from guildry_operator.names import FINALIZER, GuildKey, agent_id_of, is_inline, workload_name
+from guildry_operator.nats_access import NatsAccess, PodAccess
+from guildry_operator.plan import Member, Plan, plan_guild
+from guildry_operator.settings import Settings
+from guildry_operator.status import report
+from guildry_operator.workloads import Workloads, is_suspended
+from guildry_operator.writer import NameTaken, Writer
+
+_RETRY_S = 3.0
+_RETRY_REFUSED_S = 30.0
+
+
+@dataclass
+class _Agent:
+    """A member in the course of one pass."""
+
+    member: Member
+    problem: Health | None = None
+
+
+class Reconciler:
+    """One for each guild. Whatever it remembers only saves work: a new one reaches the same result."""
+
+    def __init__(
+        self,
+        key: GuildKey,
+        settings: Settings,
+        writer: Writer,
+        nats: NatsAccess,
+        on_connect: Callable[[GuildData], None],
+    ) -> None:
+        self.key = key
+        self.data: GuildData | None = None
+        self.sources: set[tuple[Kind, str]] = set()  # the Secrets and ConfigMaps that its pods read
+        self.reported: Figures | None = None
+        self._settings = settings
+        self._writer = writer
+        self._cache = writer.cache
+        self._nats = nats
+        self._on_connect = on_connect
+        self._plan: tuple[set[tuple[str, int]], Plan] | None = None
+
+    @property
+    def guild(self) -> Object | None:
+        return self._cache.get(GUILD, *self.key)
+
+    async def close(self) -> None:
+        if self.data is not None:
+            data, self.data = self.data, None
+            await data.monitor.stop()
+
+    async def reconcile(self) -> float | None:
+        """Returns the seconds after which to look again, if no event would say so."""
+        guild = self.guild
+        standalone = [
+            each
+            for each in self._cache.of(self.key, AGENT)
+            if not is_inline(each) and not is_terminating(each)
+        ]
+        if guild is None or is_terminating(guild):
+            return await self._take_down(guild, standalone)
+        guild = await self._writer.set_finalizer(guild, FINALIZER, present=deletion.deletes_data(guild))
+        plan = self._planned(guild, standalone)
+        workloads = Workloads(self._writer, self.key, is_suspended(guild))
+
+        access, outage = await self._reach_nats(plan)
+        agents = [_Agent(member, problem=member.problem) for member in plan.members]
+        gateway_problem = None
+        if plan.spec is not None and access is not None:
+            gateway_problem = await self._apply(guild, plan.spec, agents, access, workloads)
+        await workloads.scale(self.data.monitor if self.data else None)
+
+        removed = guild.get("status", {}).get("removedAgents")
+        if plan.spec is not None and access is not None:
+            try:
+                removed = await self._removed_agents(plan, removed or []) or None
+            except (BusError, TimeoutError) as error:
+                outage = _outage(error)
+
+        nats = access.status if access else guild.get("status", {}).get("nats")
+        await self._report(
+            guild,
+            agents,
+            workloads,
+            plan.problem or outage or plan.gap,
+            gateway_problem or gateway_health(workloads),
+            {"nats": nats, "removedAgents": removed},
+        )
+        if outage is not None:
+            return _RETRY_S
+        if self.reported and any(entry["id"] in self.reported.backlog for entry in removed or []):
+            return 1.0
+        refused = [
+            each
+            for each in agents
+            if each.problem and each.problem.reason.startswith(("Apply", "NameConflict"))
+        ]
+        return _RETRY_REFUSED_S if refused or gateway_problem else None
+
+    async def _take_down(self, guild: Object | None, standalone: list[Object]) -> float | None:
+        await self.close()
+        await Workloads(self._writer, self.key).prune()
+        waiting = health.reconciling(
+            "GuildNotFound", f"Waiting for a Guild named {self.key.name} in this namespace"
+        )
+        for agent in standalone:
+            await report(self._writer, agent, waiting, {})
+        done = guild is None or await deletion.finalize(self._writer, self._nats, self.key, guild)
+        return None if done else 1.0
+
+    def _planned(self, guild: Object, standalone: list[Object]) -> Plan:
+        versions = {_version(each) for each in [guild, *standalone]}
+        if self._plan is None or self._plan[0] != versions:
+            self._plan = versions, plan_guild(guild, standalone)
+        return self._plan[1]
+
+    def _was_planned(self, resource: Object) -> bool:
+        return self._plan is not None and _version(resource) in self._plan[0]
+
+    async def _reach_nats(self, plan: Plan) -> tuple[PodAccess | None, Health | None]:
+        """Queues come before pods: while NATS is away, running agents are left as they are."""
+        try:
+            access = await self._nats.prepare(self.key.namespace)
+            bus = await self._nats.bus(self.key.namespace)
+            if self.data is None or self.data.store.bus is not bus:
+                await self.close()
+                self.data = GuildData(GuildStore(bus, *self.key))
+                self._on_connect(self.data)
+            if plan.spec is not None:
+                await self.data.provision(plan.spec, self._settings.nats_replicas, plan.refused())
+        except (BusError, TimeoutError) as error:
+            return None, _outage(error)
+        except NameTaken as error:
+            return None, health.stalled("NameConflict", str(error))
+        return access, None
+
+    async def _apply(
+        self, guild: Object, spec: GuildSpec, agents: list[_Agent], access: PodAccess, workloads: Workloads
+    ) -> Health | None:
+        """Returns the gateway's problem, if it has one."""
+        read: set[tuple[Kind, str]] = set()
+
+        def lookup(kind: Kind, name: str) -> Object | None:
+            read.add((kind, name))
+            self.sources.add((kind, name))  # at once, or a change during this pass would go unseen
+            return self._cache.get(kind, self.key.namespace, name)
+
+        around = Surroundings(self._settings, access.env, lookup)
+        for agent in agents:
+            agent.problem = await self._apply_agent(guild, spec, agent, around, workloads) or agent.problem
+        gateway_problem = await apply_gateway(self.key, guild, spec, around, workloads)
+        self.sources = read
+        spared = [each.member.id for each in agents if each.problem and each.member.id]
+        await workloads.prune(spared=[*spared, None] if gateway_problem else spared)
+        return gateway_problem
+
+    async def _apply_agent(
+        self, guild: Object, spec: GuildSpec, agent: _Agent, around: Surroundings, workloads: Workloads
+    ) -> Health | None:
+        member = agent.member
+        if member.id is None:
+            return None
+        mirror = [] if member.resource else [inline_agent(self.key, guild, member.id, member.written)]
+        if refusal := await workloads.apply(mirror):
+            return refusal
+        owner = self._resource_of(member)
+        if owner is None or is_terminating(owner):
+            return health.reconciling("Deleting", "Its Agent object is being deleted")
+        if member.spec is None:
+            return None
+        try:
+            objects = agent_objects(Identity.of_agent(self.key, member.id, owner), spec, member.spec, around)
+        except SourceMissing as error:
+            return health.stalled(error.reason, str(error))
+        return await workloads.apply(objects)
+
+    def _resource_of(self, member: Member) -> Object | None:
+        if member.resource is not None:
+            return self._cache.get(AGENT, self.key.namespace, member.resource)
+        if member.id is None:
+            return None
+        mirror = self._cache.get(AGENT, self.key.namespace, workload_name(self.key.name, member.id))
+        return mirror if mirror is not None and is_inline(mirror) else None
+
+    async def _removed_agents(self, plan: Plan, reported: list[Object]) -> list[Object]:
+        assert self.data is not None
+        running = {agent_id_of(pod) for pod in self._cache.of(self.key, POD) if not health.has_ended(pod)}
+        members = {member.id for member in plan.members if member.id}
+        return await self.data.removed_agents(members, running, (entry["id"] for entry in reported))
+
+    async def _report(
+        self,
+        guild: Object,
+        agents: list[_Agent],
+        workloads: Workloads,
+        problem: Health | None,
+        gateway: Health | None,
+        fields: Object,
+    ) -> None:
+        self.reported = figures = self.data.monitor.figures if self.data else None
+        parts: dict[str, Health] = {}
+        totals = dict.fromkeys(("replicas", "readyReplicas", "backlog", "deadLetters"), 0)
+        for agent in agents:
+            member = agent.member
+            deployment = workloads.deployment(member.id) if member.id else None
+            pods = workloads.pods(deployment) if deployment else []
+            if agent.problem is not None:
+                standing = agent.problem
+            elif is_suspended(guild):
+                standing = health.SUSPENDED
+            elif deployment is None or (problem and problem.state is State.RECONCILING):
+                standing = problem or health.reconciling("Starting", "Waiting for its Deployment")
+            elif figures is not None and member.id in figures.completed:
+                standing = health.completed(figures.completed[member.id])
+            else:
+                standing = health.workload_health(
+                    deployment, pods, figures.pauses.get(member.id or "") if figures else None
+                )
+            counts = {"replicas": len(health.serving(pods)), "readyReplicas": sum(map(health.is_ready, pods))}
+            if figures is not None and member.id is not None:
+                counts |= {
+                    "backlog": figures.backlog.get(member.id, 0),
+                    "deadLetters": figures.held[DEAD, member.id],
+                }
+            for name, count in counts.items():
+                totals[name] += count
+            parts[member.title] = standing
+            resource = self._resource_of(member)
+            # A standalone Agent that was edited during this pass gets its verdict from the next.
+            if resource is not None and (member.resource is None or self._was_planned(resource)):
+                names = {"id": member.id, "deployment": name_of(deployment) if deployment else None}
+                await report(self._writer, resource, standing, names | counts)
+
+        if figures is None:
+            del totals["backlog"], totals["deadLetters"]
+        else:  # a removed agent's dead letters are still the guild's
+            totals["deadLetters"] = sum(count for (kind, _), count in figures.held.items() if kind == DEAD)
+        standing = problem or health.overall(parts | ({"the gateway": gateway} if gateway else {}))
+        if is_suspended(guild) and standing.state is not State.STALLED:
+            standing = health.SUSPENDED
+        ready = sum(each.state is State.READY for each in parts.values())
+        await report(
+            self._writer, guild, standing, fields | totals | {"agents": len(agents), "readyAgents": ready}
+        )
+
+
+def _version(body: Object) -> tuple[str, int]:
+    return body["metadata"]["uid"], body["metadata"]["generation"]
+
+
+def _outage(error: Exception) -> Health:
+    return health.reconciling("NatsUnavailable", str(error) or "NATS did not answer in time")

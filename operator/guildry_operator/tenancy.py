@@ -1,0 +1,180 @@
+"""Keeps namespaces apart in NATS: each has its own credentials, and the operator uses them for its data."""
+
+import asyncio
+import base64
+import secrets
+import time
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+import structlog
+
+from guildry.bus.connection import JWT_USER, Bus
+from guildry.bus.errors import BusError
+from guildry.core.codec import from_json
+from guildry_operator.kube.cache import version_of
+from guildry_operator.kube.client import ApiError, Client
+from guildry_operator.kube.kinds import GUILD, MANAGED_BY, MANAGER, SECRET, Object, namespace_of
+from guildry_operator.nats_access import CREDENTIALS_SECRET, Line, NatsAccess, PodAccess, public_url
+from guildry_operator.nats_keys import SYSTEM, Issuer
+from guildry_operator.settings import Settings
+from guildry_operator.writer import Writer
+
+SUPPLIED_SECRET = "guildry-nats"  # a namespace's login to a NATS that the chart didn't install
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Login:
+    user: str
+    password: str = field(repr=False)
+    ca: str = ""
+
+    def url(self, servers: str) -> str:
+        login = f"{quote(self.user, safe='')}:{quote(self.password, safe='')}@" if self.user else ""
+        parts = (each.rpartition("://") for each in public_url(servers).split(","))
+        return ",".join(f"{scheme or 'nats'}://{login}{address}" for scheme, _, address in parts)
+
+
+def secret(namespace: str, name: str, values: dict[str, str]) -> Object:
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"namespace": namespace, "name": name, "labels": {MANAGED_BY: MANAGER}},
+        "data": {key: base64.b64encode(text.encode()).decode() for key, text in values.items()},
+    }
+
+
+def values_of(body: Object) -> dict[str, str]:
+    data = body.get("data") or {}
+    return {key: base64.b64decode(text).decode(errors="replace") for key, text in data.items()}
+
+
+class _PerNamespace(NatsAccess):
+    def __init__(self, settings: Settings, writer: Writer) -> None:
+        super().__init__(settings, writer)
+        self._lines: dict[str, tuple[Login, Line]] = {}
+
+    async def login(self, namespace: str) -> Login | None:
+        """None: the operator's own URL, as it is."""
+        raise NotImplementedError
+
+    async def bus(self, namespace: str) -> Bus:
+        if (login := await self.login(namespace)) is None:
+            return await super().bus(namespace)
+        known = self._lines.get(namespace)
+        if known is not None and known[0] == login:
+            return await known[1].bus()
+        in_use = {SYSTEM, *map(namespace_of, self.writer.cache.all(GUILD))} - {namespace}
+        unused = [self._lines.pop(each)[1] for each in list(self._lines) if each not in in_use]
+        line = Line(login.url(self.settings.nats_url), ca=login.ca)
+        self._lines[namespace] = login, line
+        for each in unused:
+            await each.close()
+        return await line.bus()
+
+    async def prepare(self, namespace: str) -> PodAccess:
+        if (login := await self.login(namespace)) is None:
+            return await super().prepare(namespace)
+        values = {"url": login.url(self.settings.nats_url)}
+        if login.user:
+            values |= {"user": login.user, "password": login.password}
+        variables = {"GUILDRY_NATS_URL": "url"}
+        if login.ca:
+            values["ca.crt"], variables["GUILDRY_NATS_CA"] = login.ca, "ca.crt"
+        await self.writer.ensure(secret(namespace, CREDENTIALS_SECRET, values))
+        env = [
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": CREDENTIALS_SECRET, "key": key}}}
+            for name, key in variables.items()
+        ]
+        return PodAccess(env, self.address() | {"credentialsSecret": CREDENTIALS_SECRET})
+
+    async def close(self) -> None:
+        for _, line in self._lines.values():
+            await line.close()
+        await super().close()
+
+
+class IssuedAccounts(_PerNamespace):
+    """The chart's NATS. It stores the accounts it is sent, so pods can log in while the operator is down."""
+
+    def __init__(self, settings: Settings, writer: Writer, issuer: Issuer) -> None:
+        super().__init__(settings, writer)
+        self._issuer = issuer
+        self._logins: dict[str, Login] = {}
+        self._sent_on: dict[str, int] = {}
+
+    async def login(self, namespace: str) -> Login:
+        if namespace not in self._logins:
+            self._logins[namespace] = Login(JWT_USER, self._issuer.token(namespace), self.settings.nats_ca)
+        return self._logins[namespace]
+
+    async def prepare(self, namespace: str) -> PodAccess:
+        system = await self.bus(SYSTEM)
+        # Once per connection, since a server that was away may have come back with an empty volume.
+        if self._sent_on.get(namespace) != (connection := system.generation):
+            disk_bytes = self.settings.nats_quota_bytes * self.settings.nats_replicas  # NATS counts each copy
+            account = self._issuer.account(namespace, disk_bytes, int(time.time()))
+            answer = from_json((await system.request("$SYS.REQ.CLAIMS.UPDATE", account.encode())).data)
+            if "error" in answer:
+                raise BusError(f"NATS refused the namespace's account: {answer['error'].get('description')}")
+            self._sent_on[namespace] = connection
+        return await super().prepare(namespace)
+
+
+class SuppliedAccounts(_PerNamespace):
+    """An existing NATS, whose owner makes the accounts and puts a login in each namespace."""
+
+    def __init__(self, settings: Settings, writer: Writer) -> None:
+        super().__init__(settings, writer)
+        self._logins: dict[str, tuple[int, Login]] = {}
+
+    async def login(self, namespace: str) -> Login | None:
+        if (cached := self.writer.cache.get(SECRET, namespace, SUPPLIED_SECRET)) is None:
+            return None
+        if namespace not in self._logins or self._logins[namespace][0] < version_of(cached):
+            try:
+                body = await self.writer.client.request("GET", SECRET.path(namespace, SUPPLIED_SECRET))
+            except ApiError as error:
+                raise BusError(f"can't read Secret {SUPPLIED_SECRET}: {error}") from error
+            self._logins[namespace] = version_of(body), _supplied_login(values_of(body))
+        return self._logins[namespace][1]
+
+
+def _supplied_login(values: dict[str, str]) -> Login:
+    user, password, ca = (values.get(key, "").strip("\r\n") for key in ("user", "password", "ca.crt"))
+    if bool(user) != bool(password) or not (user or ca):
+        raise BusError(f"Secret {SUPPLIED_SECRET} needs the keys user and password, or ca.crt, or all three")
+    if ca and "BEGIN CERTIFICATE" not in ca:
+        raise BusError(f"ca.crt in Secret {SUPPLIED_SECRET} is not a PEM certificate")
+    return Login(user, password, ca)
+
+
+async def open_nats(settings: Settings, writer: Writer) -> NatsAccess:
+    if not settings.nats_keys_secret:
+        return SuppliedAccounts(settings, writer)
+    while True:
+        try:
+            seed = await _stored_seed(writer.client, settings.pod_namespace, settings.nats_keys_secret)
+            return IssuedAccounts(settings, writer, Issuer(seed.encode()))
+        except ApiError as error:
+            log.warning("can't read or create the NATS keys yet", cause=str(error))
+            await asyncio.sleep(1)
+
+
+async def _stored_seed(client: Client, namespace: str, name: str) -> str:
+    """NATS's pods wait for this Secret. Helm doesn't own it, so upgrades and uninstalls leave it alone."""
+    if (stored := await client.get(SECRET, namespace, name)) is None:
+        seed = secrets.token_hex(32)
+        issuer = Issuer(seed.encode())
+        values = {
+            "seed": seed,
+            "trust.conf": issuer.server_config(int(time.time())),
+            "route-password": issuer.route_password(),
+        }
+        # This needs no lease: the API server lets only one create succeed, and the loser reads it.
+        stored = await client.request("POST", SECRET.path(namespace), secret(namespace, name, values))
+    if not (seed := values_of(stored).get("seed", "")):
+        raise ApiError(422, f"Secret {name} has no seed; delete it, and the operator makes a new one")
+    return seed

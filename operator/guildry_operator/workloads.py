@@ -1,0 +1,110 @@
+"""One pass over a guild's Kubernetes objects: apply what was built, prune the rest, set replica counts."""
+
+from collections.abc import Collection, Iterable
+
+from guildry_operator import health
+from guildry_operator.health import Health
+from guildry_operator.kube.client import ApiError
+from guildry_operator.kube.kinds import (
+    AGENT,
+    CONFIG_MAP,
+    DEPLOYMENT,
+    OWNED,
+    POD,
+    Kind,
+    Object,
+    controller_of,
+    is_terminating,
+    kind_of,
+    labels_of,
+    name_of,
+)
+from guildry_operator.monitor import Monitor
+from guildry_operator.names import GuildKey, agent_id_of, is_inline
+from guildry_operator.scaling import Bounds, replicas_wanted
+from guildry_operator.writer import NameTaken, Writer
+
+
+def is_suspended(guild: Object) -> bool:
+    return bool(guild["spec"].get("suspend"))
+
+
+class Workloads:
+    def __init__(self, writer: Writer, key: GuildKey, suspended: bool = False) -> None:
+        self._writer = writer
+        self._key = key
+        self._suspended = suspended
+        self._wanted: set[tuple[Kind, str]] = set()
+
+    def deployment(self, agent_id: str | None) -> Object | None:
+        return next((each for each in self._of(DEPLOYMENT) if agent_id_of(each) == agent_id), None)
+
+    def pods(self, deployment: Object) -> list[Object]:
+        selector = deployment["spec"]["selector"]["matchLabels"].items()
+        return [pod for pod in self._of(POD) if selector <= labels_of(pod).items()]
+
+    async def apply(self, objects: Iterable[Object]) -> Health | None:
+        """Stops at the first object that is refused, and says why."""
+        for body in objects:
+            self._wanted.add((kind_of(body), name_of(body)))
+            bounds = Bounds.of(body)
+            try:
+                await self._writer.ensure(body, 1 if bounds is None else 0 if self._suspended else bounds.min)
+            except NameTaken as error:
+                return health.stalled("NameConflict", str(error))
+            except ApiError as error:
+                if error.status in (
+                    0,
+                    404,
+                    409,
+                    429,
+                    504,
+                ):  # a race or an outage: the whole pass is tried again
+                    raise
+                cause = f"the API server refused {body['kind']} {name_of(body)}: {error}"
+                lasting = error.status in (400, 403, 413, 422) or "typed patch" in str(error)
+                return (
+                    health.stalled("ApplyRefused", cause)
+                    if lasting
+                    else health.reconciling("ApplyFailed", cause)
+                )
+        return None
+
+    async def prune(self, spared: Collection[str | None] = ()) -> None:
+        """Deletes what wasn't applied in this pass, except for the agents in `spared`."""
+        for kind in OWNED:
+            for body in self._of(kind):
+                if (kind, name_of(body)) in self._wanted or not _is_prunable(kind, body):
+                    continue
+                if agent_id_of(body) in spared and kind is not AGENT:
+                    continue
+                if kind is not CONFIG_MAP or not self._may_be_mounted(body):
+                    await self._writer.delete(body)
+
+    async def scale(self, monitor: Monitor | None) -> None:
+        for deployment, replicas in self.rescalings(monitor):
+            await self._writer.scale(deployment, replicas)
+
+    def rescalings(self, monitor: Monitor | None) -> list[tuple[Object, int]]:
+        changes = []
+        for deployment in self._of(DEPLOYMENT):
+            load = monitor.load(agent_id_of(deployment)) if monitor else None
+            replicas = replicas_wanted(deployment, load, self._suspended)
+            if replicas != deployment["spec"].get("replicas", 1) and not is_terminating(deployment):
+                changes.append((deployment, replicas))
+        return changes
+
+    def _may_be_mounted(self, config: Object) -> bool:
+        deployment = self.deployment(agent_id_of(config))
+        return deployment is not None and not health.is_rolled_out(deployment, self.pods(deployment))
+
+    def _of(self, kind: Kind) -> list[Object]:
+        return self._writer.cache.of(self._key, kind)
+
+
+def _is_prunable(kind: Kind, body: Object) -> bool:
+    """Our labels alone aren't enough: a user's copy of an object has them too."""
+    if kind is AGENT:
+        return is_inline(body)
+    controller = controller_of(body)
+    return controller is not None and controller["apiVersion"].startswith(f"{AGENT.group}/")
