@@ -1,0 +1,29 @@
+# Run by hack/lint, through `promtool test rules`.
+rule_files: [../helm/guildry/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: only the guild in trouble alerts
+    interval: 1m
+    input_series:
+      - {series: guildry_operator_leader, values: 1x60}
+      - {series: 'guildry_guild_ready{namespace="a", guild="well"}', values: 0x5 1x55}
+      - {series: 'guildry_guild_ready{namespace="a", guild="ill"}', values: 0x60}
+      - {series: 'guildry_guild_suspended{namespace="a", guild="ill"}', values: 0x60}
+      - {series: 'guildry_guild_ready{namespace="a", guild="resting"}', values: 0x60}
+      - {series: 'guildry_guild_suspended{namespace="a", guild="resting"}', values: 1x60}
+      - {series: 'guildry_agent_dead_letters{namespace="a", guild="well", agent="x"}', values: 3x60}
+      - {series: 'guildry_agent_dead_letters{namespace="a", guild="ill", agent="x"}', values: 0x44 1x15}
+      - {series: 'guildry_agent_backlog{namespace="a", guild="well", agent="x"}', values: 900-10x60}
+      - {series: 'guildry_agent_backlog{namespace="a", guild="ill", agent="x"}', values: 0+10x60}
+    promql_expr_test:
+      - expr: count by (guild) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples: [{labels: '{guild="ill"}', value: 3}]
+  - name: pods that only stand by count as down
+    interval: 1m
+    input_series:
+      - {series: guildry_operator_leader, values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="GuildryOperatorDown"}', value: 1}]

@@ -1,0 +1,28 @@
+# The suites that are too slow, or need too much, for `make test`.
+.PHONY: test-gateway conformance test-modules test-install chaos test-llm
+
+test-gateway: install ## Test the console in Chromium, and fuzz the API; SCREENSHOTS=DIR keeps a picture of each screen
+	$(BIN)/pytest -q --timeout 600 tests/gateway
+
+conformance: install ## Run every routing case recorded from Rustic AI through `guildry run`
+	$(BIN)/pytest -q -rs -n 2 tests/conformance
+
+test-modules: install ## Run 40 modules on 600 channels for 10 seconds
+	$(BIN)/pytest -q -s tests/chaos/many_modules.py
+
+test-install: install ## Run the demo from the wheel and from a git URL, each in an empty virtualenv
+	hack/test-install
+
+chaos: install ## Run the long storms of kills, pauses and outages; CHAOS_SEED=N picks the schedule
+	$(BIN)/pytest -q -s tests/chaos/long_storms.py
+
+# torch is large and only serves the test model, so it has a virtualenv of its own.
+LLM_VENV := .venv-llm
+
+$(LLM_VENV)/installed:
+	$(PYTHON) -m venv $(LLM_VENV)
+	$(LLM_VENV)/bin/pip install --quiet 'torch==2.13.0' 'transformers[serving]' requests
+	touch $@
+
+test-llm: install $(LLM_VENV)/installed ## Test against a small real model, served on this machine
+	TRANSFORMERS_CLI=$(LLM_VENV)/bin/transformers $(BIN)/pytest -q --timeout 900 tests/llm

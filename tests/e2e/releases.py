@@ -1,0 +1,44 @@
+"""For the tests that change the Helm release under a guild."""
+
+import base64
+import contextlib
+
+from tests.e2e.cluster import RELEASE, SYSTEM, install, release_values, run
+from tests.e2e.guilds import agent, guild, outputs, script
+
+CREDENTIALS = "guildry-nats-credentials"
+
+
+def counter():
+    code = script(
+        "state['n'] = state.get('n', 0) + 1", "return {'n': state['n']}", parameters="payload, state"
+    )
+    return guild("counter", agent("count", python_script=code))
+
+
+def count(namespace):
+    """Raises the counter, and returns it."""
+    return outputs(namespace, "counter", {})[0]["n"]
+
+
+def secret_values(namespace, name):
+    return {
+        key: base64.b64decode(text).decode() for key, text in namespace.get("secret", name)["data"].items()
+    }
+
+
+def uninstall():
+    run("helm", "uninstall", RELEASE, "-n", SYSTEM, "--wait", "--cascade=foreground", "--ignore-not-found")
+
+
+@contextlib.contextmanager
+def reinstalled(*settings):
+    """For values that an upgrade can't change."""
+    before = release_values()
+    try:
+        uninstall()
+        install(before, *(f"--set={each}" for each in settings))
+        yield
+    finally:
+        uninstall()
+        install(before)

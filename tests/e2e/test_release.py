@@ -1,0 +1,167 @@
+"""Upgrading, uninstalling and each way of installing the chart, under a guild that holds state."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.e2e.cluster import (
+    CHART,
+    SYSTEM,
+    eventually,
+    install,
+    kubectl,
+    release_values,
+    run,
+    system,
+    upgraded,
+)
+from tests.e2e.guilds import agent, condition, guild, outputs, pods, secret, wait_for_reason
+from tests.e2e.releases import CREDENTIALS, count, counter, reinstalled, secret_values, uninstall
+
+METRICS_API = "v1beta1.external.metrics.k8s.io"
+NATS_PODS = "app.kubernetes.io/component=nats"
+
+
+@pytest.fixture
+def counting(namespace):
+    namespace.apply(counter())
+    namespace.wait_ready("guild/counter")
+    assert count(namespace) == 1
+    return namespace
+
+
+def uids(namespace, selector=""):
+    return {pod["metadata"]["uid"] for pod in namespace.list("pods", selector)}
+
+
+def test_an_upgrade_changes_the_crds_and_keeps_the_credentials(counting, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "guildry")
+    crd = chart / "templates/crd-guilds.yaml"
+    crd.write_text(crd.read_text().replace("description: ", "description: Upgraded ", 1))
+
+    def lasting():
+        secrets = [secret_values(system, f"guildry-{name}") for name in ("nats-keys", "metrics-tls")]
+        return secrets, secret_values(counting, CREDENTIALS), uids(counting), uids(system, NATS_PODS)
+
+    before = lasting()
+    with upgraded("operator.resources.requests.cpu=101m", chart=chart):
+        assert "Upgraded " in kubectl("get", "crd", "guilds.guildry.dev", "-o", "json")
+        assert count(counting) == 2
+    assert lasting() == before
+
+
+def test_an_uninstall_keeps_guilds_and_their_data(counting, new_namespace):
+    values, login = release_values(), secret_values(counting, CREDENTIALS)
+    try:
+        uninstall()
+        assert not system.list("pods")
+        assert counting.get("guild", "counter")
+        assert METRICS_API not in kubectl("get", "apiservices")
+        new_namespace().delete(wait=True)  # a dead APIService would block this
+    finally:
+        install(values)
+    assert count(counting) == 2
+    assert secret_values(counting, CREDENTIALS) == login
+
+
+def test_the_chart_explains_what_it_cant_do():
+    second = run("helm", "install", "second", CHART, "-n", "default", "--dry-run=server", check=False).stderr
+    assert f"{SYSTEM}/guildry-metrics" in second and "autoscaling=adapter" in second
+    refusal = install(release_values(), "--set=nats.replicas=3", "--dry-run=server", check=False)
+    assert "nats.replicas can't change" in refusal.stderr
+    refusal = install(release_values(), "--set=nats.storage.size=1Ti", "--dry-run=server", check=False)
+    assert "nats.storage.size can't change" in refusal.stderr
+
+
+def test_the_metrics_api_is_available():
+    kubectl("wait", "--for=condition=Available", "--timeout=3m", f"apiservice/{METRICS_API}")
+    assert "guildry_agent_backlog" in kubectl("get", "--raw", "/apis/external.metrics.k8s.io/v1beta1")
+
+
+@pytest.mark.slow
+def test_named_namespaces_and_cpu_scaling_need_no_cluster_wide_rights(namespace, new_namespace):
+    outside, operator = new_namespace(), f"system:serviceaccount:{SYSTEM}:guildry-operator"
+    with upgraded(f"namespaces={{{namespace.name}}}", "autoscaling=cpu"):
+        for each in (outside, namespace):
+            each.apply(guild("team", agent("only", replicas_max=2)))
+        namespace.wait_ready("guild/team")
+        assert outputs(namespace, "team", {"n": 1}) == [{"n": 1}]
+        assert namespace.list("hpa")[0]["spec"]["metrics"][0]["resource"]["name"] == "cpu"
+        assert METRICS_API not in kubectl("get", "apiservices")
+        assert "status" not in outside.get("guild", "team")
+        assert (
+            "forbidden"
+            in run("kubectl", "get", "secrets", "-n", outside.name, "--as", operator, check=False).stderr
+        )
+
+
+@pytest.mark.slow
+def test_tls_can_be_turned_on_under_a_running_guild(counting):
+    with upgraded("nats.tls.enabled=true"):
+        eventually(lambda: counting.get("guild", "counter")["status"]["nats"]["url"].startswith("tls://"))
+        assert "BEGIN CERTIFICATE" in secret_values(counting, CREDENTIALS)["ca.crt"]
+        assert count(counting) == 2
+        assert "TLS required for client connections" in system.kubectl("logs", "guildry-nats-0")
+
+
+@pytest.mark.slow
+def test_new_keys_change_every_login_and_keep_the_data(counting):
+    old = secret_values(counting, CREDENTIALS)
+    system.kubectl("delete", "secret", "guildry-nats-keys")
+    system.kubectl("delete", "pods", "--selector", "app.kubernetes.io/name=guildry")
+    eventually(lambda: secret_values(counting, CREDENTIALS) != old, "new credentials")
+    assert count(counting) == 2
+
+
+@pytest.mark.slow
+def test_three_servers_work_through_the_loss_of_each(namespace):
+    with reinstalled("nats.replicas=3", "nats.tls.enabled=true", "operator.replicas=2"):
+        namespace.apply(counter())
+        namespace.wait_ready("guild/counter")
+        assert count(namespace) == 1
+        for name in ("guildry-nats", "guildry-operator"):
+            eventually(lambda name=name: system.get("pdb", name)["status"]["disruptionsAllowed"] == 1)
+
+        system.kubectl("scale", "statefulset/guildry-nats", "--replicas=2")
+        eventually(lambda: len(system.list("pods", NATS_PODS)) == 2, "one server to stop")
+        assert count(namespace) == 2
+        system.kubectl("scale", "statefulset/guildry-nats", "--replicas=3")
+        for number in (0, 1):
+            eventually(lambda: system.get("statefulset", "guildry-nats")["status"]["availableReplicas"] == 3)
+            system.kubectl("delete", "pod", f"guildry-nats-{number}")
+            assert count(namespace) == 3 + number
+        namespace.kubectl("delete", "guild", "counter")
+    system.kubectl("delete", "pvc", *(f"replica-guildry-nats-{number}" for number in range(3)))
+
+
+@pytest.mark.slow
+def test_an_existing_nats_takes_each_namespaces_own_login(namespace):
+    password = "p@ss:w/rd"
+    image = json.loads(run("helm", "get", "values", "guildry", "-n", SYSTEM, "--all", "-o", "json").stdout)
+    namespace.apply(*outside_nats(image["nats"]["image"], password))
+    with upgraded(f"nats.url=nats://own.{namespace.name}.svc:4222"):
+        assert not system.list("statefulsets")
+        namespace.apply(counter())
+        refused = wait_for_reason(namespace, "guild", "counter", "NatsUnavailable")
+        assert not pods(namespace) and "own." in condition(refused)["message"]
+        namespace.apply(secret("guildry-nats", user="team", password=password))
+        namespace.wait_ready("guild/counter")
+        assert count(namespace) == 1
+        namespace.kubectl("delete", "guild", "counter")
+
+
+def outside_nats(image, password):
+    security = {
+        "runAsNonRoot": True,
+        "runAsUser": 1000,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    arguments = ["--jetstream", "--store_dir", "/tmp", "--user", "team", "--pass", password]
+    container = {"name": "nats", "image": image, "args": arguments, "securityContext": security}
+    metadata = {"name": "own", "labels": {"app": "own"}}
+    service = {"selector": {"app": "own"}, "ports": [{"port": 4222}]}
+    yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
+    yield {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service}

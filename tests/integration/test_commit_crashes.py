@@ -1,0 +1,114 @@
+"""A worker dies at each write of a commit in turn, before it or after it, and another takes over."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from guildry.agents.invocation import Handler
+from guildry.bus.connection import Bus
+from guildry.bus.store import GuildStore
+from guildry.core.codec import from_json
+from guildry.core.updates import StateUpdate, StateUpdateFormat
+from guildry.worker.loop import Worker
+
+ADD_ONE = StateUpdate(StateUpdateFormat.MERGE_DICT, expression='{"n": (guild_state.n ?? 0) + 1}')
+
+
+class Stamping(Handler):
+    """Its outputs differ from one execution to the next, in content and in topic."""
+
+    executions = itertools.count()
+    touches_guild_state = False
+
+    async def handle(self, invocation):
+        execution = next(self.executions)
+        if self.stateful:
+            invocation.state["n"] = invocation.state.get("n", 0) + 1
+        if self.touches_guild_state:
+            invocation.update_guild_state(ADD_ONE)
+        for topic in (f"first.{execution}", f"second.{execution}", "out"):
+            invocation.emit({"execution": execution}, topic=topic)
+
+
+class DyingBus(Bus):
+    """Goes silent for good at its `fatal_write`th write, which is sent or not."""
+
+    writes = 0
+    acknowledged = None
+
+    def arm(self, fatal_write, sent):
+        self.fatal_write, self.sent, self.died = fatal_write, sent, asyncio.Event()
+
+    async def request(self, subject, body=b"", headers=""):
+        if not subject.startswith("$JS.API") and ".guild.=.janitor" not in subject:
+            await self._perhaps_die(lambda: Bus.request(self, subject, body, headers))
+        return await super().request(subject, body, headers)
+
+    def send(self, subject, body=b"", reply=""):
+        if body != b"+ACK":
+            return super().send(subject, body, reply)
+        self.acknowledged = subject
+        self.writes += 1
+        if self.writes < self.fatal_write + self.sent:
+            super().send(subject, body, reply)
+        if self.writes == self.fatal_write:
+            self.died.set()
+        return True
+
+    async def _perhaps_die(self, write):
+        self.writes += 1
+        if self.writes == self.fatal_write:
+            if self.sent:
+                await write()
+            self.died.set()
+        if self.writes >= self.fatal_write:
+            await asyncio.Future()
+
+
+async def start_worker(guild, bus, stateful, touches_guild_state):
+    handler = Stamping(guild.guild.worker_config(guild.guild.spec.agents[0]))
+    handler.stateful, handler.touches_guild_state = stateful, touches_guild_state
+    store = GuildStore(bus, guild.store.namespace, guild.store.name)
+    worker = Worker(store, handler)
+    await worker.start()
+
+    async def kill():
+        await worker.close()
+        await store.close()
+        await bus.close()
+
+    return worker, kill
+
+
+@pytest.mark.parametrize("touches_guild_state", [False, True])
+@pytest.mark.parametrize("stateful", [False, True])
+async def test_every_crash_leaves_the_same_result(start_guild, stateful, touches_guild_state):
+    spec = {"entry": "in", "exit": ["out"], "agents": [{"name": "a", "subscribe": ["in"]}]}
+    for fatal_write in itertools.count(1):
+        for sent in (False, True):
+            guild = await start_guild(spec, workers=False)
+            dying = await DyingBus.connect(guild.url)
+            dying.arm(fatal_write, sent)
+            worker, kill = await start_worker(guild, dying, stateful, touches_guild_state)
+            run_id = await guild.client.submit({})
+            await dying.died.wait()
+            (reply,) = [each.reply for each in worker.pulls[0].held.values()] or [dying.acknowledged]
+            await kill()
+            guild.store.bus.send(reply, b"-NAK")  # spares the test the ack wait
+
+            _, kill = await start_worker(guild, await Bus.connect(guild.url), stateful, touches_guild_state)
+            result = await guild.client.result(run_id)
+            sent_by_agent = [(m.topic_published_to, m.payload) for m in (await guild.messages())[1:]]
+            await kill()
+            n = result.output["execution"]
+            assert sorted(sent_by_agent) == [
+                (topic, {"execution": n}) for topic in (f"first.{n}", "out", f"second.{n}")
+            ]
+            assert await guild.state("a") == ({"n": 1} if stateful else {})
+            guild_state = from_json(await guild.store.state.read(guild.store.GUILD_STATE))
+            assert guild_state == ({"n": 1} if touches_guild_state else {})
+        if dying.acknowledged:
+            break
+    # Three outputs, the ending and the ack; a state's write and clearing; the marker and the guild's commit.
+    assert fatal_write == 5 + 2 * stateful + 4 * touches_guild_state

@@ -1,0 +1,57 @@
+"""Tool rounds in Anthropic's and Gemini's own formats, on loopback. Their SDKs are slow to import."""
+
+import pytest
+
+from tests.support.model_server import ModelServer, Reply, asking
+from tests.support.order_tools import LOOK_UP
+
+
+def anthropic(*content):
+    usage = {"input_tokens": 10, "output_tokens": 5}
+    message = {"id": "m", "type": "message", "role": "assistant", "model": "claude-haiku-4-5"}
+    return Reply(body=message | {"content": content, "stop_reason": "end_turn", "usage": usage})
+
+
+def gemini(*parts):
+    candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
+    usage = {"promptTokenCount": 10, "candidatesTokenCount": 5, "totalTokenCount": 15}
+    return Reply(body={"candidates": [candidate], "usageMetadata": usage})
+
+
+SIGNATURE = "c2lnbmVk"
+ORDER = {"order": "A"}
+VENDORS = {
+    "anthropic": (
+        "claude-haiku-4-5",
+        anthropic(
+            {"type": "thinking", "thinking": "Hm.", "signature": SIGNATURE},
+            {"type": "tool_use", "id": "toolu_1", "name": "look_up", "input": ORDER},
+        ),
+        anthropic({"type": "text", "text": "hello"}),
+    ),
+    "gemini": (
+        "gemini-3-flash-preview",
+        gemini({"functionCall": {"name": "look_up", "args": ORDER}, "thoughtSignature": SIGNATURE}),
+        gemini({"text": "hello"}),
+    ),
+}
+
+
+@pytest.mark.parametrize("vendor", VENDORS)
+async def test_a_tool_round_survives_a_retry_with_its_signature(start_guild, monkeypatch, tmp_path, vendor):
+    monkeypatch.setenv("SHOP_LOG", str(tmp_path / "shop.log"))
+    monkeypatch.setenv(f"{vendor.upper()}_API_KEY", "the-key")
+    model, call, answer = VENDORS[vendor]
+    with ModelServer(call, Reply(status=500), answer) as server:
+        agent = {"llm": {"provider": vendor, "model": model, "max_tokens": 100}, "tools": [LOOK_UP]}
+        providers = {"providers": {vendor: {"base_url": server.url}}}
+        guild = await start_guild(asking(server, guild=providers, max_retries=0, **agent))
+        failed = await guild.run({"q": "why?"})
+        await guild.store.runs.retry(failed.run_id)
+        result = await guild.client.result(failed.run_id)
+
+    assert (failed.error.type, result.error, server.count) == ("ModelUnavailable", None, 3)
+    assert (result.output["result"], result.usage["total_tokens"]) == ("hello", 30)
+    assert result.usage["cost"] > 0
+    assert any(value.endswith("the-key") for value in server.headers[-1].values())
+    assert SIGNATURE in str(server.requests[-1]) and "120" in str(server.requests[-1])

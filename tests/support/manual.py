@@ -1,0 +1,25 @@
+"""The manual's pages, and the examples in them."""
+
+import re
+import shlex
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def fenced(page):
+    """Each block's language and text."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def blocks(page, language):
+    return [text for found, text in fenced(page) if found == language]
+
+
+def manifests(page):
+    return [text for text in blocks(page, "yaml") if "apiVersion: guildry" in text]
+
+
+def commands(block):
+    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines() if line]

@@ -1,0 +1,196 @@
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guildry.cli.inputs import BadInput, UnreadableFile, read_inputs
+
+ROWS = [
+    {"id": "007", "text": 'café, "to go"'},
+    {"id": "8", "text": "two\nlines; 日本語"},
+    {"id": "9", "text": ""},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,text\n007,"café, ""to go"""\n8,"two\nlines; 日本語"\n9,\n'
+SEMICOLONS = 'id;text\n007;"café, ""to go"""\n8;"two\nlines; 日本語"\n9;\n'
+FORMS = {
+    "lines": LINES,
+    "lines with comments and gaps": "# exported\n\n" + LINES.replace("}\n", "},\n// more\n\n"),
+    "lines with comments behind": LINES.replace("}\n", "} // one\n", 1).replace("}\n", "} # two\n"),
+    "lines that were joined": LINES.replace("}\n", "}"),
+    "hanging objects": LINES.replace(', "text', ',\n "text'),
+    "fenced": f"```json\n{LINES}```\n",
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "csv": CSV,
+    "semicolons": SEMICOLONS,
+    "declared": "sep=;\n" + SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t").replace("lines\t", "lines;"),
+    "title and blank rows": "Tickets of March,\n,\n" + CSV.replace("\n9", "\n\n,\n9"),
+    "title with another delimiter": "Tickets, March\n" + SEMICOLONS,
+    "comments": "# by hand\n# from us, today\n" + CSV.replace("\n9", "\n# more, later\n#\n9") + "# end",
+    "repeated header": CSV.replace("\n9", "\nid,text\n9"),
+}
+
+
+def read(content, name=""):
+    data = content.encode() if isinstance(content, str) else content
+    items = read_inputs(io.BufferedReader(io.BytesIO(data)), name)
+    return [(item.line, item.problem) if isinstance(item, BadInput) else item.payload for item in items]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_gives_the_same_inputs(form):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for newline in ("\n", "\r\n", "\r"):
+            assert read(FORMS[form].replace("\n", newline).encode(encoding)) == ROWS, (encoding, newline)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b'{"a": 1', "not valid JSON"),
+        (b'{"a": 1,', "not valid JSON"),
+        (b'{"a": "open}', "not valid JSON"),
+        (b'{"a":', "not valid JSON"),
+        (b'{"a": [1,', "not valid JSON"),
+        (b'{"a": 1}, "b": 2}', "not valid JSON"),
+        (b'{"a": "\\ud83d"}', "half of a character"),
+        (b"oops", "not valid JSON"),
+        (b"{", "not valid JSON"),
+        (b"42", "is a number"),
+        (b'{"a": NaN}', "no NaN"),
+        (b'{"a": 1e999}', "too large"),
+        (b'{"a": 1, "a": 2}', "occurs twice"),
+        (b'{"a": "caf\xe9"}', "0xE9 is not UTF-8"),
+        (b'{"a":' + b"[" * 200 + b"]" * 200 + b"}", "nested"),
+        (b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested"),
+    ],
+    ids=lambda value: repr(value)[:16],
+)
+@pytest.mark.parametrize("place", range(3))
+def test_a_bad_line_is_named_and_loses_no_other(bad, cause, place):
+    lines = [b'{"n": 0}', b'{"n": 1}']
+    lines.insert(place, bad)
+    items = read(b"\n".join(lines))
+    line, problem = items.pop(place)
+    assert (line, items) == (place + 1, [{"n": 0}, {"n": 1}])
+    assert cause in problem
+
+
+def test_a_bad_item_of_an_array_loses_no_other():
+    items = read('[\n{"n": 0},\n{"n": oops},\n7,\n{"n": "open},\n{"n": 1},\n]')
+    assert [item if isinstance(item, dict) else item[0] for item in items] == [{"n": 0}, 3, 4, 5, {"n": 1}]
+    assert read('[{"n": 0},\n{"n": 1}')[2] == (2, "the array has no closing `]`. Was the file cut short?")
+
+
+@pytest.mark.parametrize("cut", ['{"n": 1,', '{"n":', '{"n": [1,', '{"n": [1},', '{\n   "n": 1\n ,'])
+def test_an_item_that_never_closes_loses_no_other(cut):
+    first, bad, *rest = read(f'[\n {{"n": 0}},\n {cut}\n {{"n": 2}},\n {{"n": 3}}\n]')
+    assert [first, *rest] == [{"n": 0}, {"n": 2}, {"n": 3}]
+    assert "not valid JSON" in bad[1]
+
+
+def test_members_without_indentation_are_not_inputs():
+    assert read('{"items": [\n{"n": 0},\n{"n": 1}\n]}\n{}') == [{"items": [{"n": 0}, {"n": 1}]}, {}]
+
+
+def test_an_error_keeps_its_line_below_a_gap():
+    assert read('{\n\n// why\n"n": oops\n}')[0][0] == 4
+
+
+def test_a_bad_character_loses_no_other_line():
+    first, bad, last = read('{"n": 0}\n{"a": "\ud83d"}\n{"n": 1}'.encode("utf-16", "surrogatepass"))
+    assert (first, bad[0], last) == ({"n": 0}, 2, {"n": 1})
+    assert read("a,b\nx\0,y\n") == [{"a": "x\0", "b": "y"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "notes"),
+    [
+        ("a,b\nx,y\nz,w\n", []),
+        ("Tickets, March\na,b\nx,y\n", [(1, "If it is a title")]),
+        ("Exported,today\n\na,b\nx,y\n", [(1, "If it is a title")]),
+        ("text\nx\ntext\n", [(3, "repeats the header")]),
+        ("# why\na, b\nx, y\n# end\n", [(1, "as a comment"), (4, "as a comment")]),
+    ],
+)
+def test_what_is_skipped_or_could_be_a_title_gets_a_note(content, notes):
+    said = []
+    list(read_inputs(io.BufferedReader(io.BytesIO(content.encode())), "", lambda *note: said.append(note)))
+    for (line, text), (wanted_line, words) in zip(said, notes, strict=True):
+        assert line == wanted_line and words in text
+
+
+def test_a_bad_row_is_named_and_loses_no_other():
+    items = read('a,b\n1,x\n2,x,y\n3\n4,"open\n5,x\n6,x\n')
+    assert [item["a"] if isinstance(item, dict) else item[0] for item in items] == ["1", 3, 4, 5, "5", "6"]
+    assert "3 cells, but the header on line 1 has 2" in items[1][1]
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("text\nhello\nbye; now\n", [{"text": "hello"}, {"text": "bye; now"}]),
+        ("name;price\nA;1,5\nB;2,5\n", [{"name": "A", "price": "1,5"}, {"name": "B", "price": "2,5"}]),
+        ("a, b\nx, y\n", [{"a": "x", "b": "y"}]),
+        (",a\n0,x\n", [{"column_1": "0", "a": "x"}]),
+        ("a,b\nx,\ny,\n", [{"a": "x", "b": ""}, {"a": "y", "b": ""}]),
+        ("Report\na,b\nx,y\n", [{"a": "x", "b": "y"}]),
+        ("Exported,today\n\na,b,c\nx,y,z\nx,y,z\n", [{"a": "x", "b": "y", "c": "z"}] * 2),
+        ("#,a\n#1,x\n#b,y\n", [{"#": "#1", "a": "x"}, {"#": "#b", "a": "y"}]),
+        ("# a,b\nx,y\n", [{"# a": "x", "b": "y"}]),
+        ("tag\n#a\n# b\n", [{"tag": "#a"}, {"tag": "# b"}]),
+        ("# of items\n1\n", [{"# of items": "1"}]),
+        ('a,"b, c"\nx, y\n', [{"a": "x", "b, c": " y"}]),
+        ("a,b\n", []),
+        ("", []),
+    ],
+)
+def test_tables(content, rows):
+    assert read(content, "table.csv") == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a;b,c\nx;y,z\n", "sep=;"),
+        ("a,a\nx,y\n", "2 columns are named 'a'"),
+        ("1,x\n2,y\n", "must name the columns"),
+        ("text\nhello, world\nbye, now\n", "title, or the header of one column"),
+        ("text\nhi\nhello, world\nbye, now\n", "title, or the header of one column"),
+        (b"PK\x03\x04rest", "Excel workbook"),
+        (b"\x00\x00\x00\x00\x01\x02", "not text"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_cause(content, cause):
+    with pytest.raises(UnreadableFile, match=cause):
+        read(content)
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text('ab"\\/{}[],#\n\u2028'),
+    lambda inner: st.lists(inner) | st.dictionaries(st.just("k"), inner),
+    max_leaves=5,
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text('k"}'), VALUES, max_size=3), max_size=4), st.sampled_from([None, 0, 2])
+)
+def test_any_array_of_objects_is_read_as_written(rows, indent):
+    assert read(json.dumps(rows, indent=indent, ensure_ascii=False)) == rows
+    assert read("\n".join(json.dumps(row, indent=indent) for row in rows)) == rows
+
+
+@given(st.text('a1,;\t"{}[]:\n\r #', max_size=40), st.sampled_from(["", "x.csv", "x.json"]))
+def test_any_text_is_read_or_refused(text, name):
+    try:
+        items = read(text, name)
+    except UnreadableFile as error:
+        assert error.line >= 1
+    else:
+        assert all(isinstance(item, dict) or item[0] >= 1 for item in items)
