@@ -1,0 +1,73 @@
+"""Feeds any system's pipeline in the same way, and measures it from outside."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import nats
+import psutil
+from nats.aio.msg import Msg
+
+TEXT = "x" * 180  # with its number, a payload of 200 bytes
+IN_FLIGHT = 512
+_PATIENCE_S = 120
+
+_numbers = itertools.count(1)
+
+
+@dataclass
+class Pipeline:
+    pids: list[int]
+    hops: int
+    input: Callable[[int], tuple[str, bytes]]  # a subject and a body for each number
+    output_subject: str
+
+
+@dataclass
+class Figures:
+    cpu_us: float  # of the workers, per hop
+    hops_per_s: float
+    p50_ms: float
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+async def push(url: str, pipeline: Pipeline, count: int, in_flight: int) -> list[float]:
+    """Sends `count` inputs, another each time an output comes, and returns when each output came."""
+    client = await nats.connect(url)
+    arrivals: list[float] = []
+    finished, unsent = asyncio.Event(), count
+
+    async def send() -> None:
+        nonlocal unsent
+        if unsent:
+            unsent -= 1
+            await client.publish(*pipeline.input(next(_numbers)))
+
+    async def on_output(_: Msg) -> None:
+        arrivals.append(time.perf_counter())
+        if len(arrivals) == count:
+            finished.set()
+        await send()
+
+    await client.subscribe(pipeline.output_subject, cb=on_output)
+    for _ in range(in_flight):
+        await send()
+    await asyncio.wait_for(finished.wait(), _PATIENCE_S)
+    await client.close()
+    return arrivals
+
+
+async def measure(url: str, pipeline: Pipeline, count: int) -> Figures:
+    await push(url, pipeline, max(count // 10, 50), IN_FLIGHT)
+    cpu, began = cpu_seconds(pipeline.pids), time.perf_counter()
+    ended = (await push(url, pipeline, count, IN_FLIGHT))[-1]
+    cpu, hops = cpu_seconds(pipeline.pids) - cpu, count * pipeline.hops
+    arrivals = await push(url, pipeline, 300, in_flight=1)
+    p50 = statistics.median(later - earlier for earlier, later in itertools.pairwise(arrivals))
+    return Figures(cpu / hops * 1e6, hops / (ended - began), p50 * 1e3)

@@ -1,0 +1,63 @@
+"""Three hops on Guildry and its peers: one server, one run, taking turns."""
+
+import statistics
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import astuple
+from pathlib import Path
+
+from benchmarks import systems
+from benchmarks.driver import Figures, Pipeline, measure
+from guildry.local.server import NatsServer
+
+ROUNDS = 5
+
+Contender = tuple[Callable[[], AbstractAsyncContextManager[Pipeline]], int]
+
+
+async def compare(folder: Path, peers_python: str) -> None:
+    (folder / "sync.conf").write_text("jetstream { sync_interval: always }")
+    syncing = NatsServer(folder / "syncing", extra_args=["--config", str(folder / "sync.conf")])
+    with NatsServer(folder / "plain") as server, syncing:
+        url = server.url
+        contenders: dict[str, Contender] = {
+            "Guildry, typed async": (lambda: systems.guildry(url, systems.TYPED), 10_000),
+            "Guildry, async script": (lambda: systems.guildry(url, systems.ASYNC_SCRIPT), 6_000),
+            "Guildry, sync script": (lambda: systems.guildry(url, systems.SYNC_SCRIPT), 4_000),
+            "Guildry, one hot state key (one hop)": (
+                lambda: systems.guildry(url, systems.COUNTER, 1),
+                10_000,
+            ),
+            "Guildry, syncing every write": (lambda: systems.guildry(syncing.url, systems.TYPED), 1_000),
+            "nats-py floor": (lambda: systems.floor(url), 10_000),
+            "FastStream, batches of 64": (lambda: systems.faststream(url, peers_python, 64), 3_000),
+            "FastStream, batches of 1": (lambda: systems.faststream(url, peers_python, 1), 1_000),
+            "Rustic AI": (lambda: systems.rustic(url, peers_python), 600),
+        }
+        rounds: dict[str, list[Figures]] = {name: [] for name in contenders}
+        for _ in range(ROUNDS):
+            for name, (start, count) in contenders.items():
+                async with start() as pipeline:
+                    rounds[name].append(
+                        await measure(syncing.url if "syncing" in name else url, pipeline, count)
+                    )
+    report(
+        {
+            name: Figures(*map(statistics.median, zip(*map(astuple, each), strict=True)))
+            for name, each in rounds.items()
+        }
+    )
+
+
+def report(figures: dict[str, Figures]) -> None:
+    print("| System | Worker CPU per hop, µs | Hops/s | p50 with one in flight, ms |\n|---|---|---|---|")
+    for name, each in figures.items():
+        print(f"| {name} | {each.cpu_us:,.0f} | {each.hops_per_s:,.0f} | {each.p50_ms:.2f} |")
+    ours, hot = figures["Guildry, typed async"], figures["Guildry, one hot state key (one hop)"]
+    faststream = [each for name, each in figures.items() if name.startswith("FastStream")]
+    print(f"\nCPU per hop against FastStream's best: {ours.cpu_us / min(f.cpu_us for f in faststream):.2f}")
+    print(f"CPU per hop against Rustic AI's: {ours.cpu_us / figures['Rustic AI'].cpu_us:.3f}")
+    print(f"CPU per hop against the floor's: {ours.cpu_us / figures['nats-py floor'].cpu_us:.1f}")
+    print(f"p50 against FastStream's best: {ours.p50_ms / min(f.p50_ms for f in faststream):.2f}")
+    best_rate = max(f.hops_per_s for f in faststream)
+    print(f"Hot key against FastStream's best hop rate: {hot.hops_per_s / best_rate:.2f}")

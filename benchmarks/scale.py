@@ -1,0 +1,128 @@
+"""Start-up, many model calls at once, and what ten times the inputs, keys or agents cost."""
+
+import asyncio
+import contextlib
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import systems
+from benchmarks.driver import TEXT
+from guildry.local.server import NatsServer
+from guildry.runs.client import GuildClient
+
+MODEL_CALLS = 1000
+_COUNT = "async def handle(payload, state):\n    state['n'] = state.get('n', 0) + 1\n    return {}"
+_ANSWER = {
+    "id": "1",
+    "object": "chat.completion",
+    "created": 1,
+    "model": "slow",
+    "choices": [{"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "yes"}}],
+    "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
+}
+
+
+async def start_up(url: str) -> None:
+    seconds, megabytes = [], []
+    async with systems.provisioned(url, systems.chain(systems.SYNC_SCRIPT, 1)) as (_, commands):
+        for _ in range(5):
+            began = time.perf_counter()
+            async with systems.processes(commands) as (pids, _):
+                seconds.append(time.perf_counter() - began)
+                megabytes.append(psutil.Process(pids[0]).memory_info().rss / 1e6)
+    print(f"A script worker is ready in {statistics.median(seconds):.2f} s, in {max(megabytes):.0f} MB")
+
+
+async def _answer_in_a_second(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    body = json.dumps(_ANSWER).encode()
+    with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError, asyncio.CancelledError):
+        while True:
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            await reader.readexactly(int(head.split(b"content-length:")[1].split()[0]))
+            await asyncio.sleep(1)
+            writer.write(
+                b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(body)
+                + body
+            )
+
+
+async def model_calls(url: str) -> None:
+    async with await asyncio.start_server(_answer_in_a_second, "127.0.0.1", backlog=2 * MODEL_CALLS) as model:
+        base_url = f"http://127.0.0.1:{model.sockets[0].getsockname()[1]}/v1"
+        spec = systems.chain(
+            {"llm": "local/slow", "prompt": "{{ payload.n }}", "concurrency": MODEL_CALLS}, 1
+        )
+        spec |= {"exit": ["t1"], "providers": {"local": {"base_url": base_url}}}
+        async with systems.provisioned(url, spec) as (store, commands), systems.processes(commands):
+            client = await GuildClient.open(store)
+
+            async def run(n: int) -> str:
+                return (await client.result(await client.submit({"n": n}))).status
+
+            await run(-1)
+            began = time.perf_counter()
+            assert set(await asyncio.gather(*map(run, range(MODEL_CALLS)))) == {"completed"}
+            seconds = time.perf_counter() - began
+            print(f"{MODEL_CALLS:,} runs of a 1 s model call on one replica take {seconds:.1f} s")
+            await client.close()
+
+
+async def _through_the_command(
+    folder: Path, label: str, spec: dict[str, Any], inputs: int, keys: int = 1
+) -> None:
+    manifest = {"apiVersion": "guildry.dev/v1alpha1", "kind": "Guild", "metadata": {"name": "scale"}}
+    spec = spec | {"exit": [f"t{len(spec['agents'])}"]}
+    (folder / "guild.json").write_text(json.dumps(manifest | {"spec": spec}))
+    lines = (json.dumps({"n": n, "key": n % keys, "text": TEXT}) + "\n" for n in range(inputs))
+    (folder / "inputs.jsonl").write_text("".join(lines))
+    arguments = ["-m", "guildry", "run", "guild.json", "--input-file", "inputs.jsonl"]
+    command = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, cwd=folder, stdout=asyncio.subprocess.PIPE
+    )
+    assert command.stdout is not None
+    client, began = psutil.Process(command.pid), time.perf_counter()
+    client_mb = worker_mb = seconds = 0.0
+    done = 0
+    async for line in command.stdout:
+        assert b'"completed"' in line
+        done += 1
+        if done % 500 == 0 and done < inputs:
+            with contextlib.suppress(psutil.Error, ValueError):
+                workers = [each for each in client.children(recursive=True) if "worker" in each.cmdline()]
+                client_mb = max(client_mb, client.memory_info().rss / 1e6)
+                worker_mb = max(worker_mb, max(each.memory_info().rss for each in workers) / 1e6)
+        seconds = time.perf_counter() - began
+    assert (await command.wait(), done) == (0, inputs)
+    print(
+        f"| {label} | {seconds:.1f} | {inputs / seconds:,.0f} | {client_mb:.0f} | {worker_mb:.0f} |",
+        flush=True,
+    )
+
+
+async def growth(folder: Path) -> None:
+    print("\n| `guildry run` | Seconds, with start-up | Runs/s | Client, MB | Largest worker, MB |")
+    print("|---|---|---|---|---|")
+    for inputs in (10_000, 100_000):
+        await _through_the_command(
+            folder, f"{inputs:,} inputs, 3 agents", systems.chain(systems.ASYNC_SCRIPT), inputs
+        )
+    keyed = systems.chain({"python_script": _COUNT, "state_key": "payload.key"}, 1)
+    for keys in (1_000, 10_000):
+        await _through_the_command(folder, f"10,000 inputs over {keys:,} state keys", keyed, 10_000, keys)
+    for agents in (2, 20):
+        await _through_the_command(
+            folder, f"2,000 inputs, {agents} agents", systems.chain(systems.ASYNC_SCRIPT, agents), 2_000
+        )
+
+
+async def measure_all(folder: Path) -> None:
+    with NatsServer(folder / "scale") as server:
+        await start_up(server.url)
+        await model_calls(server.url)
+    await growth(folder)
