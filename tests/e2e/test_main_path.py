@@ -91,3 +91,10 @@ def test_standalone_agents_join_before_and_after_their_guild(namespace):
     eventually(lambda: not namespace.list("pods"), "every pod to go")
     wait_for_reason(namespace, "agent", "early", "GuildNotFound")
     assert [each["metadata"]["name"] for each in namespace.list("agents")] == ["early"]
+
+
+def test_a_null_that_is_rendered_outlasts_kubectl_apply(namespace):
+    failing = agent("fail", "1 / 0", max_retries=0, fallback_response={"team": None})
+    namespace.apply(run("guildry", "render", "-", stdin=json.dumps(guild("nulls", failing))).stdout)
+    namespace.wait_ready("guild/nulls")
+    assert outputs(namespace, "nulls", {}) == [{"team": None}]

@@ -14,11 +14,11 @@ from guildry.modules.actors import behaviour_class
 from guildry.modules.bases import BASE_OF_ROLE
 from guildry.modules.errors import ModuleError
 from guildry.modules.external import MHAEnvBase
-from guildry.modules.packing import spell_nulls
 from guildry.spec import AgentResourceSpec, AgentSpec, GuildSpec
 from guildry.spec.base import FieldError, JsonObject
 from guildry.spec.loading import ManifestError, Manifests
 from guildry.spec.modules import ROLE_OF_FIELD
+from guildry.spec.nulls import with_nulls_spelled
 from guildry.spec.problems import FieldPath, Problem
 from guildry.spec.resources import Resource
 from guildry.spec.routes import KEEP_FORMAT
@@ -61,22 +61,10 @@ def rendered(manifests: Manifests) -> tuple[list[JsonObject], list[str]]:
 
 def fit_for_apply(spec: GuildSpec) -> JsonObject:
     """`kubectl apply` removes nulls, so those that mean something are spelled out."""
-    fields = spec.to_dict()
-    if spec.agents:
-        fields["agents"] = [_agent_for_apply(agent) for agent in spec.agents]
+    fields = with_nulls_spelled(spec)
     for rule in fields.get("routes", {}).get("steps", ()):
         if (rule.get("transformer") or {}).get("output_format", KEEP_FORMAT) is None:
             rule["transformer"]["output_format"] = KEEP_FORMAT
-    return fields
-
-
-def _agent_for_apply(agent: AgentSpec) -> JsonObject:
-    fields = agent.to_dict()
-    modules = [each for field in ROLE_OF_FIELD for each in (fields.get("modules") or {}).get(field, ())]
-    for behaviour in (*modules, fields.get("environment") or {}):
-        for name in ("initial_state", "init_kwargs", "init_state", "constructor"):
-            if behaviour.get(name):
-                behaviour[name] = spell_nulls(behaviour[name])
     return fields
 
 
@@ -95,7 +83,7 @@ class _Completer:
             ]
             if guild is not None and inline:
                 self._check_imports(guild, ("spec",), any(images) or any(each.image for each in completed))
-        return [_agent_for_apply(agent) for agent in completed]
+        return [with_nulls_spelled(agent) for agent in completed]
 
     def _complete(self, agent: AgentSpec, path: FieldPath, maybe_elsewhere: bool) -> AgentSpec:
         if agent.class_name is not None:

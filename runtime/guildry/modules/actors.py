@@ -11,7 +11,7 @@ from guildry.modules.context import Context
 from guildry.modules.errors import ModuleError
 from guildry.modules.external import MHAEnvBase, ReceiverBase
 from guildry.modules.outboxes import refuse_keywords
-from guildry.modules.packing import pack, pack_json, read_nulls, unpack
+from guildry.modules.packing import pack, pack_json, unpack
 from guildry.modules.states import State
 from guildry.spec.modules import BehaviourFields, Environment, ModuleSpec
 
@@ -60,12 +60,8 @@ class Actor(ABC):
         self.hook = "__init__"
         if spec.constructor is None:
             return kind(**usual)
-        given = read_nulls(spec.constructor.args)
-        args = [self.read(each)["value"] if _is_wrapped(each) else each for each in given]
-        return kind(*args, **self._given(spec.constructor.kwargs))
-
-    def _given(self, written: dict[str, Any]) -> dict[str, Any]:
-        return self.read(read_nulls(written))
+        args = [self.read(each)["value"] if _is_wrapped(each) else each for each in spec.constructor.args]
+        return kind(*args, **self.read(spec.constructor.kwargs))
 
     def _refuse_result(self, behaviour: object, result: Any, remedy: str) -> ModuleError:
         if inspect.iscoroutine(result):
@@ -84,8 +80,8 @@ class ModuleActor(Actor):
     def start(self, stored: dict[str, Any], restarted: bool) -> None:
         spec, context = self._spec, self.context
         given: dict[str, Any] = {
-            "initial_state": self._given(spec.initial_state),
-            "init_kwargs": self._given(spec.init_kwargs),
+            "initial_state": self.read(spec.initial_state),
+            "init_kwargs": self.read(spec.init_kwargs),
         }
         given = {name: value for name, value in (given | {"tags": spec.tags}).items() if value}
         module: ModuleBase[Any] = self._build(
@@ -141,7 +137,7 @@ class EnvironmentActor(Actor):
         self._spec = spec
 
     def start(self, stored: dict[str, Any], restarted: bool) -> None:
-        first = self._given(self._spec.init_state)
+        first = self.read(self._spec.init_state)
         self._world = world = self._build(self._spec, MHAEnvBase, init_state=first)
         if not hasattr(world, "state"):
             raise ModuleError(f"{type(world).__name__}.__init__ must call super().__init__")

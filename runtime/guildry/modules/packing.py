@@ -19,7 +19,6 @@ from guildry.modules.pickling import dumps, load_dill
 from guildry.modules.values import ActionStatus, Belief, Goal, Observation
 
 TYPES = "$types"
-_NULL = {"$null": True}
 
 Note = list[Any] | None
 
@@ -79,19 +78,6 @@ def unpack(packed: JsonDict, dill: bool = False) -> dict[str, Any]:
         }
     except (ValueError, TypeError, LookupError, AttributeError, EOFError, ImportError) as error:
         raise SerializationError(f"a value doesn't fit its entry in {TYPES}: {error!r}") from error
-
-
-def spell_nulls(value: Any) -> Any:
-    """For a manifest: `kubectl apply` removes a member that is null, and a state field would go with it."""
-    if isinstance(value, dict):
-        return {key: dict(_NULL) if each is None else spell_nulls(each) for key, each in value.items()}
-    return [spell_nulls(each) for each in value] if isinstance(value, list) else value
-
-
-def read_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return None if value == _NULL else {key: read_nulls(each) for key, each in value.items()}
-    return [read_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _pack(value: Any, dill: bool) -> tuple[Any, Note]:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
-from guildry.spec.base import Expression, JsonObject, SpecModel
+from guildry.spec.base import Expression, SpecModel
+from guildry.spec.nulls import FreeObject
 
 
 class GuildTopics:
@@ -34,7 +35,7 @@ def _holds_a_secret(value: Any) -> bool:
 
 class DependencySpec(SpecModel):
     class_name: ClassName = Field(description="The resolver: a class with a `resolve` method.")
-    properties: JsonObject = Field(default={}, description="Keyword arguments of the resolver's constructor.")
+    properties: FreeObject = Field(default={}, description="Keyword arguments of the resolver's constructor.")
     properties_from_env: dict[str, str] = Field(
         default={},
         description="More arguments, each from the named environment variable. Use it for Secrets.",
@@ -63,7 +64,7 @@ class ClassFields(DependencyFields):
     class_name: ClassName | None = Field(
         default=None, description="The agent's Python class or `@agent` function, as `module.Name`."
     )
-    properties: JsonObject = Field(
+    properties: FreeObject = Field(
         default={}, description="Settings, checked against the class's props model."
     )
     template_key: str | None = Field(

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from guildry.spec.base import Expression, JsonObject, Pattern, SpecModel, Topic
+from guildry.spec.base import Expression, Pattern, SpecModel, Topic
+from guildry.spec.nulls import FreeObject
 from guildry.spec.spending import CallCap, Caps
 
 
@@ -53,7 +54,7 @@ class FailureFields(SpecModel):
         default=0.5, ge=0, description="Seconds before the first retry. Each further wait doubles."
     )
     timeout_s: float | None = Field(default=None, gt=0, description="Seconds that one try may take.")
-    fallback_response: JsonObject | None = Field(
+    fallback_response: FreeObject | None = Field(
         default=None, description="Sent as the output when the last try has failed."
     )
     on_failure: Literal["fail", "continue"] = Field(

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from guildry.spec.base import Expression, FieldError, JsonObject, Pattern, SpecModel, Topic
 from guildry.spec.models import check_json_schema
+from guildry.spec.nulls import FreeObject
 from guildry.spec.pods import Resources
 
 Scope = Literal["run", "read", "approve", "admin"]
@@ -92,7 +93,7 @@ class Chat(SpecModel):
 
 
 class Mcp(SpecModel):
-    input_schema: Annotated[JsonObject, AfterValidator(_check_input_schema)] = Field(
+    input_schema: Annotated[FreeObject, AfterValidator(_check_input_schema)] = Field(
         default={"type": "object"}, description="JSON Schema of the tool's arguments, which are the payload."
     )
 

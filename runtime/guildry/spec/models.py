@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from guildry.spec.base import FieldError, JsonObject, SpecModel
+from guildry.spec.nulls import FreeObject
 from guildry.spec.sources import check_template
 from guildry.spec.spending import Budget, Price, RateLimit
 
@@ -57,7 +58,7 @@ def check_json_schema(schema: JsonObject) -> JsonObject:
     return schema
 
 
-JsonSchema = Annotated[JsonObject, AfterValidator(check_json_schema)]
+JsonSchema = Annotated[FreeObject, AfterValidator(check_json_schema)]
 Url = Annotated[str, AfterValidator(check_url)]
 Variable = Annotated[str, AfterValidator(check_variable)]
 

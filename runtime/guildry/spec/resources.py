@@ -12,6 +12,7 @@ from guildry.spec.agent import AgentResourceSpec
 from guildry.spec.base import API_VERSION, GROUP, JsonObject
 from guildry.spec.crds import MAX_GUILD_NAME_LENGTH
 from guildry.spec.guild import GuildSpec
+from guildry.spec.nulls import nulls_at_risk
 from guildry.spec.problems import Problem, closest, explain
 from guildry.spec.reading import Document
 from guildry.spec.schema import OPEN, structural_schema
@@ -144,8 +145,10 @@ def _read_spec(resource: Resource) -> list[Problem]:
         else:
             resource.spec = AgentResourceSpec.of(resource.name or "unnamed", spec)
     except ValidationError as error:
-        return [replace(problem, path=("spec", *problem.path)) for problem in explain(error, spec)]
-    return []
+        problems = explain(error, spec)
+    else:
+        problems = list(nulls_at_risk(spec, resource.spec))
+    return [replace(problem, path=("spec", *problem.path)) for problem in problems]
 
 
 def _read_data(resource: Resource) -> list[Problem]:

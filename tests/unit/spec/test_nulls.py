@@ -1,0 +1,61 @@
+"""A null in a user's own value means the same after `kubectl apply`, which removes nulls."""
+
+import json
+
+import pytest
+
+from guildry.launchers.rendering import fit_for_apply
+from guildry.spec import AgentSpec, GuildSpec
+from guildry.spec.loading import load_manifests
+
+VALUE = {"a": None, "b": [{"c": None}, None]}
+SCHEMA = {"type": "object", "properties": {"a": {"const": None}}}
+RESOLVERS = {"db": {"class_name": "m.Db", "properties": VALUE}}
+MODULE = {"module_id": "m", "class_name": "m.M", "initial_state": VALUE, "init_kwargs": VALUE}
+BUILT = {"class_name": "m.E", "constructor": {"args": [VALUE], "kwargs": VALUE}}
+
+
+def guild_of(**fields):
+    return {"agents": [{"name": "a", **fields}]}
+
+
+def applied(value):
+    if isinstance(value, dict):
+        return {key: applied(each) for key, each in value.items() if each is not None}
+    return [applied(each) for each in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        guild_of(class_name="m.A", properties=VALUE, dependency_map=RESOLVERS),
+        guild_of(fallback_response=VALUE),
+        guild_of(json_schema=SCHEMA),
+        guild_of(tools=[{"name": "t", "agent": "b", "parameters": SCHEMA}]),
+        guild_of(modules={"ll_reasoners": [MODULE]}),
+        guild_of(environment={"class_name": "m.E", "init_state": VALUE}),
+        guild_of(environment=BUILT),
+        {"dependency_map": RESOLVERS, "gateway": {"mcp": {"input_schema": SCHEMA}}},
+    ],
+)
+def test_what_is_rendered_survives_apply(written):
+    spec = GuildSpec.model_validate(written)
+    assert GuildSpec.model_validate(applied(spec.to_dict())) != spec
+    assert GuildSpec.model_validate(applied(fit_for_apply(spec))) == spec
+    assert "$null" not in json.dumps(spec.to_dict())
+
+
+@pytest.mark.parametrize(("null", "warned"), [(None, True), ({"$null": True}, False)])
+def test_a_null_that_is_not_spelled_gets_a_warning(tmp_path, null, warned):
+    spec = guild_of(fallback_response={"team": null}, timeout_s=None)
+    manifest = {"apiVersion": "guildry.dev/v1alpha1", "kind": "Guild", "metadata": {"name": "g"}}
+    (tmp_path / "g.json").write_text(json.dumps(manifest | {"spec": spec}))
+    loaded = load_manifests([str(tmp_path / "g.json")])
+    assert loaded.resources[0].spec.agents[0].fallback_response == {"team": None}
+    place = "spec.agents[0].fallback_response.team: `kubectl apply` removes a null"
+    assert [place in warning for warning in loaded.warnings] == [True] * warned
+
+
+def test_a_value_without_a_spelled_null_is_not_copied():
+    calls = [{"$null": 1}]
+    assert AgentSpec(name="a", properties={"calls": calls}).properties["calls"] is calls
