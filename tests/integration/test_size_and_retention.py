@@ -1,4 +1,5 @@
 import asyncio
+import random
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from guildry.bus.fence import Fence
 from guildry.bus.names import MARKER
 from guildry.bus.trimming import trim_objects
 from guildry.core.codec import MAX_VALUE_BYTES
+from guildry.local.server import NatsServer
 from guildry.runs.client import GuildFull, InputRefused
 from tests.support.guild import eventually
 
@@ -27,10 +29,37 @@ def relay(name, heard, sent, **fields):
     return {"name": name, "subscribe": [heard], "publish": [sent], **fields}
 
 
+@pytest.fixture
+def own_server(tmp_path):
+    """It drops a client sooner than NATS does by default, which keeps the test small."""
+    (tmp_path / "nats.conf").write_text("max_pending: 32MB")
+    with NatsServer(tmp_path, extra_args=["--config", str(tmp_path / "nats.conf")]) as server:
+        yield server
+
+
 async def test_64_mib_travel_through_messages_and_state(start_guild):
     guild = await start_guild(guild_of(relay("keep", "in", "out", python_script=KEEP, preserve_input=False)))
     assert (await guild.run({"text": "x" * 2**26})).output == {"earlier": 0}
     assert (await guild.run({"text": "y"})).output == {"earlier": 2**26}
+
+
+async def test_a_large_value_is_read_whole_although_the_connection_is_lost_midway(start_guild):
+    store = (await start_guild(guild_of(relay("a", "in", "out")), workers=False)).store
+    value = random.Random(1).randbytes(2**23)
+    pointer = await store.blobs.put(value, store.names.stream, "nowhere")
+    client, generation = store.bus.client, store.bus.generation
+    read, left = client._transport.read, len(value) // 2
+
+    async def read_half(size):
+        nonlocal left
+        data = await read(size)
+        if (left := left - len(data)) < 0:
+            raise ConnectionResetError
+        return data
+
+    client._transport.read = read_half
+    assert await store.blobs.resolve(pointer) == value
+    assert store.bus.generation == generation + 1
 
 
 async def test_sizes_around_the_message_limit_arrive_whole(start_guild):
@@ -38,6 +67,18 @@ async def test_sizes_around_the_message_limit_arrive_whole(start_guild):
     sizes = [2**19 - 400, 2**19 - 200, 2**19, 2**20 - 100, 2**20, 3 * 2**20]
     results = await guild.run_all({"text": "x" * size} for size in sizes)
     assert [len(result.output["text"]) for result in results] == sizes
+
+
+async def test_a_backlog_of_large_messages_does_not_flood_a_connection(own_server, start_guild):
+    script = "async def handle(payload):\n    return {}"
+    agent = relay("a", "in", "out", python_script=script, preserve_input=False, concurrency=1000)
+    guild = await start_guild(guild_of(agent), url=own_server.url, workers=False)
+    run_ids = [await guild.client.submit({"text": "x" * 500_000}) for _ in range(160)]
+    records = await asyncio.gather(*map(guild.store.runs.record, run_ids))
+    assert [record.input.run_id for record in records] == run_ids
+    await guild.start_workers()
+    assert {(await guild.client.result(run_id)).status for run_id in run_ids} == {"completed"}
+    assert "Slow Consumer" not in own_server.log_file.read_text()
 
 
 async def test_past_the_limit_input_is_refused_and_state_is_a_dead_letter(start_guild):

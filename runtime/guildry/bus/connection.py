@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import contextlib
 import importlib
 import itertools
@@ -27,6 +28,9 @@ from guildry.core.message import JsonDict
 
 MINIMUM_SERVER = (2, 12)
 REQUEST_TIMEOUT_S = 5.0
+LARGEST_INLINE_BYTES = 2**19
+# The server drops a client for which it has 64 MiB waiting, so reads, and each pull, ask for no more.
+MOST_BYTES_ASKED = 2**24
 JWT_USER = "jwt"  # in a URL: the password is a bearer JWT
 
 _PASSING = (errors.TEMPORARILY_UNAVAILABLE, errors.STREAM_OFFLINE, errors.CONSUMER_OFFLINE)
@@ -56,6 +60,7 @@ class Bus:
         self.heard_until = 0.0
         self._connected = asyncio.Event()
         self._lost = asyncio.Event()
+        self._reading = asyncio.Semaphore(MOST_BYTES_ASKED // LARGEST_INLINE_BYTES)
         self._inbox = f"_INBOX.{secrets.token_hex(8)}."
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[asyncio.Future[Received], float]] = {}
@@ -165,6 +170,17 @@ class Bus:
                 log.warning("waiting for JetStream", cause=problem)
             await back_off(tries)
         raise AssertionError
+
+    async def stored_message(self, stream: str, request: JsonDict) -> JsonDict | None:
+        """From the stream's leader, with its `data` as bytes."""
+        try:
+            async with self._reading:
+                found: JsonDict = (await self.api(f"STREAM.MSG.GET.{stream}", request))["message"]
+        except JetStreamError as error:
+            if error.code == errors.NO_MESSAGE_FOUND:
+                return None
+            raise
+        return found | {"data": base64.b64decode(found.get("data", ""))}
 
     def _on_reply(self, message: Received) -> None:
         waiting = self._waiting.get(message.subject)

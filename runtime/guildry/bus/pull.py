@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from guildry.bus import errors
 from guildry.bus.blobs import POINTER
+from guildry.bus.connection import LARGEST_INLINE_BYTES, MOST_BYTES_ASKED
 from guildry.bus.errors import JetStreamError
 from guildry.bus.fence import Fence
 from guildry.bus.messages import read_message
@@ -78,6 +79,7 @@ class Pull:
         self._inbox = store.bus.new_inbox()
         self._orders: deque[list[float]] = deque()  # open requests: messages still due, and expiry
         self._on_order = 0
+        self._largest = LARGEST_INLINE_BYTES  # of late: it shrinks with each request that is filled
         self._generation = 0
         self._wanted = asyncio.Event()
         self._subscription: int | None = None
@@ -118,6 +120,10 @@ class Pull:
             orders[0][0] -= 1
             if not orders[0][0]:
                 orders.popleft()
+                self._largest -= self._largest // 4
+                self._wanted.set()
+        if (size := len(message.data)) > self._largest:
+            self._largest = size
         delivery = Delivery(self, message)
         if (earlier := self.held.get(delivery.sequence)) is not None:
             earlier.reply = delivery.reply  # redelivered after a restart or a stall, and already under way
@@ -151,7 +157,7 @@ class Pull:
             orders.clear()
         while orders and orders[0][1] < now:
             self._on_order -= int(orders.popleft()[0])
-        room = self.window - len(self.held) - self._on_order
+        room = min(self.window - len(self.held), MOST_BYTES_ASKED // self._largest + 1) - self._on_order
         # While plenty is on order, waiting for more room saves requests.
         if room <= 0 or room < self._on_order:
             return

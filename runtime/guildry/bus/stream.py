@@ -1,7 +1,6 @@
 """Reads and conditional writes on one stream, repeated through outages, for bodies of any size."""
 
 import asyncio
-import base64
 import itertools
 import time
 from collections.abc import AsyncIterator
@@ -102,13 +101,9 @@ class Stream:
     async def _get(self, request: JsonDict, resolve: bool) -> Entry | None:
         missing = b""
         while True:
-            try:
-                found = (await self.bus.api(f"STREAM.MSG.GET.{self.name}", request))["message"]
-            except JetStreamError as error:
-                if error.code == errors.NO_MESSAGE_FOUND:
-                    return None
-                raise
-            body = base64.b64decode(found.get("data", ""))
+            if (found := await self.bus.stored_message(self.name, request)) is None:
+                return None
+            body = found["data"]
             try:
                 whole = await self.blobs.resolve(body) if resolve else body
             except BlobMissing:
