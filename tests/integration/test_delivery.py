@@ -15,6 +15,7 @@ from guildry.local.server import NatsServer
 from guildry.runs.client import InputRefused
 from guildry.worker.main import serve
 from tests.support.guild import eventually, launch
+from tests.support.ports import free_port
 from tests.support.probe import probe, script
 
 
@@ -175,9 +176,7 @@ async def test_provisioning_at_rest_writes_nothing(start_guild):
 
 async def test_health_endpoints(start_guild):
     guild = await start_guild({"agents": [{"name": "a"}]}, workers=False)
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_port()
 
     def get(path):
         try:

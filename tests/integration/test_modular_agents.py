@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import urllib.request
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from guildry.worker.modular.crew import Output
 from guildry.worker.modular.host import Host
 from tests.support import modules as kit
 from tests.support.guild import eventually, launch
+from tests.support.ports import free_port
 
 CODE = [Path(__file__).parents[2]]
 
@@ -280,9 +280,7 @@ async def test_a_hook_that_keeps_failing_keeps_the_next_worker_from_being_ready(
 
 async def test_a_worker_serves_the_metrics_of_its_modules(start_guild):
     guild = await start_guild(counter(10**9, status_frequency=0.02), workers=False)
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_port()
     config = guild.guild.worker_config(guild.guild.spec.agents[0], CODE)
     stop, ready = asyncio.Event(), asyncio.Event()
     worker = asyncio.create_task(serve(config, guild.url, stop, port, ready.set))

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from guildry.worker.main import serve
+from tests.support.ports import free_port
 
 MANIFEST = """
 apiVersion: guildry.dev/v1alpha1
@@ -113,9 +113,7 @@ async def test_a_worker_serves_its_metrics(start_guild):
     script = "def handle(payload):\n    return {'n': 1 / payload['n']}"
     agent = {"name": "a", "subscribe": ["in"], "publish": ["out"], "python_script": script}
     guild = await start_guild({"entry": "in", "exit": ["out"], "agents": [agent]}, workers=False)
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
+    port = free_port()
     stop = asyncio.Event()
     worker = asyncio.create_task(
         serve(guild.guild.worker_config(guild.guild.spec.agents[0]), guild.url, stop, port)

@@ -1,12 +1,7 @@
 """The tool loop, with functions and with MCP servers."""
 
-import contextlib
 import os
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -20,11 +15,12 @@ from tests.support import order_tools
 from tests.support.commands import is_alive
 from tests.support.events import events_of
 from tests.support.guild import eventually
+from tests.support.mcp_process import MCP_SERVER, http_mcp_server
 from tests.support.model_server import ModelServer, Reply, asking, by_round, calls
 from tests.support.order_tools import LOOK_UP, REFUND
+from tests.support.ports import free_port
 
 TICKET = {"q": "help", "customer": "c1"}
-MCP_SERVER = Path(order_tools.__file__).with_name("mcp_server.py")
 
 
 @pytest.fixture(autouse=True)
@@ -136,24 +132,8 @@ async def test_a_stdio_mcp_server_is_started_again_and_ends_with_the_worker(star
     assert second != first and not is_alive(second)
 
 
-@contextlib.asynccontextmanager
-async def http_mcp_server(port):
-    def listening():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([sys.executable, MCP_SERVER, str(port)]) as process:
-        try:
-            await eventually(listening)
-            yield process
-        finally:
-            process.kill()
-
-
 async def test_an_http_mcp_server_is_reconnected_after_a_restart(start_guild):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     tools = [{"name": "add", "mcp": {"url": f"http://127.0.0.1:{port}/mcp"}}]
     with ModelServer(by_round(calls("add", {"a": 1, "b": 2}), "done")) as server:
         guild = await start_guild(asking(server, tools=tools, max_retries=0))

@@ -1,10 +1,11 @@
 import os
-import socket
 import subprocess
 import time
 import urllib.request
 
 import pytest
+
+from tests.support.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -14,9 +15,7 @@ def real_model(tmp_path_factory):
     """The `providers` and `llm` of a model that `transformers serve` runs until the tests end."""
     if "TRANSFORMERS_CLI" not in os.environ:
         pytest.fail("these tests need a model server: run them with `make test-llm`")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     log = tmp_path_factory.mktemp("model") / "server.log"
     command = [os.environ["TRANSFORMERS_CLI"], "serve", MODEL, "--host", "127.0.0.1", "--device", "cpu"]
     # The model is so small that threads cost more than they give, and far more on a busy machine.

@@ -20,6 +20,12 @@ def read_variable(name: str) -> str:
     return os.environ[name]
 
 
+@server.tool()
+def search(text: str) -> str:
+    """Search the manual."""
+    return f"a page on {text}"
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -14,6 +15,8 @@ from guildry.testing import ScriptedModel, tool_call
 from tests.support.gateway import OWNER_TOKEN, gateway_of
 from tests.support.guild import eventually
 from tests.support.manual import blocks, manifests
+from tests.support.mcp_process import http_mcp_server
+from tests.support.ports import free_port
 
 
 def spec_in(page):
@@ -72,15 +75,17 @@ async def test_the_approvals_page(start_guild, shop):
     assert verdicts[2] == Decision.reject("refunds over 1000 go through the finance team")
 
 
-async def test_the_tools_page(start_guild, shop):
-    spec = spec_in("tools.md")
-    assert "mcp" in spec["agents"][0]["tools"].pop()  # its server is a placeholder
-    steps = tool_call("lawyer", input="May I?"), "You may.", tool_call("refund", amount=20), "Done."
-    with ScriptedModel(*steps) as model:
-        guild = await start_guild(spec)
-        await guild.client.submit({"text": "Money back, please", "customer": "c1"})
-        await eventually(lambda: len(model.prompts) == 4)
-    assert (model.prompts[1], model.prompts[3]) == ("May I?", "paid 20 c1")
+async def test_the_tools_page(start_guild, shop, monkeypatch):
+    monkeypatch.setenv("DOCS_TOKEN", "t")
+    spec, port = spec_in("tools.md"), free_port()
+    spec["agents"][0]["tools"][-1]["mcp"]["url"] = f"http://127.0.0.1:{port}/mcp"
+    asking = tool_call("lawyer", input="May I?"), "You may.", tool_call("search", text="returns")
+    with ScriptedModel(*asking, tool_call("refund", amount=20), "Done.") as model:
+        async with http_mcp_server(port):
+            guild = await start_guild(spec)
+            await guild.client.submit({"text": "Money back, please", "customer": "c1"})
+            await eventually(lambda: len(model.prompts) == 5)
+    assert model.prompts[1:] == ["May I?", ANY, "a page on returns", "paid 20 c1"]
 
 
 async def test_the_script_of_the_models_page(start_guild):
