@@ -11,7 +11,7 @@ from guildry.core.records import BUDGET, RATE_LIMIT, RETRY, Usage
 from guildry.llm import accounts, rate_limits
 from tests.support.events import events_of
 from tests.support.guild import eventually
-from tests.support.model_server import ModelServer, Reply, asking
+from tests.support.model_server import ModelServer, Reply, asking, calls
 from tests.support.probe import probe, script
 
 PRICED = {"prices": {"small": {"input_mtok": 1000, "output_mtok": 2000}}}  # a call costs 0.02
@@ -181,3 +181,54 @@ async def test_a_retry_after_holds_back_the_other_messages(start_guild):
         [held] = await eventually(lambda: guild.held(RATE_LIMIT))
 
     assert (server.count, held.due >= server.times[0] + 50) == (1, True)
+
+
+def scripted(server, p, body, **fields):
+    source = script(p, body, "payload, ctx", is_async=True)
+    return asking(server, prompt=None, python_script=source, **fields)
+
+
+async def test_a_handler_that_asks_something_new_in_each_replay_gets_through_a_rate_limit(
+    start_guild, monkeypatch
+):
+    monkeypatch.setattr(rate_limits, "_SHORT_WAIT_S", 0)
+    p = probe(executions=0)
+    body = """
+        p.executions += 1
+        return {"answers": [await ctx.llm.chat(text) for text in (str(p.executions), "second")]}
+    """
+    with ModelServer() as server:
+        guild = await start_guild(
+            scripted(server, p, body, provider={"rate_limit": {"requests_per_minute": 60}})
+        )
+        assert (await guild.run({})).output["answers"][1] == "echo: second"
+    assert server.count <= 3
+
+
+async def test_a_wait_for_a_rate_limit_does_not_repeat_the_tool_around_it(start_guild, monkeypatch):
+    monkeypatch.setattr(rate_limits, "_SHORT_WAIT_S", 0)
+    p = probe(mails=0)
+    body = """
+        async def mail():
+            p.mails += 1
+            return [await ctx.llm.chat(text) for text in "ab"]
+        return {"result": await ctx.llm.chat("go", tools=[mail])}
+    """
+    with ModelServer(calls("mail", {}), "done") as server:
+        guild = await start_guild(
+            scripted(server, p, body, provider={"rate_limit": {"requests_per_minute": 120}})
+        )
+        assert (await guild.run({})).output["result"] == "done"
+    assert (p.mails, server.count) == (1, 4)
+
+
+async def test_a_handler_cant_catch_its_way_past_a_limit(start_guild):
+    body = """
+        try:
+            await ctx.llm.chat("one"), await ctx.llm.chat("two")
+        except Exception:
+            return {"result": "sorry"}
+    """
+    with ModelServer() as server:
+        guild = await start_guild(scripted(server, probe(), body, guild={"guardrail": {"max_calls": 1}}))
+        assert (await guild.run({})).error.type == "BudgetExceeded"

@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 from guildry.core.records import CALL
 from guildry.runs import approvals
 from tests.support.events import events_of
@@ -193,3 +195,45 @@ async def test_a_finished_loop_is_not_replayed_for_a_question_that_state_has_cha
         result = await guild.client.result(run_id)
 
     assert (result.output, p.executed) == ({"answer": "about dogs"}, ["same"])
+
+
+async def test_a_call_whose_payload_differs_in_each_execution_is_made_once(start_guild):
+    p = probe()
+    body = "import random\nreturn await ctx.call('double', {'n': random.random()})"
+    with ModelServer() as server:
+        guild = await start_guild(scripted(server, p, body, DOUBLE))
+        result = await guild.run({})
+        assert len(await events_of(guild.store, result.run_id, "call_started")) == 1
+    assert result.output["parent"] == result.run_id
+
+
+async def test_a_stateful_handler_whose_calls_never_match_is_stopped(start_guild):
+    body = "import random\nreturn await ctx.call('double', {'n': random.random()})"
+    limit = {"guardrail": {"max_cycles": 3}}
+    with ModelServer() as server:
+        spec = scripted(server, probe(), body, DOUBLE, parameters="payload, ctx, state", guild=limit)
+        guild = await start_guild(spec)
+        result = await guild.run({})
+        assert len(await events_of(guild.store, result.run_id, "call_started")) == 3
+    assert (result.error.type, "`ctx.once`" in result.error.message) == ("MaxCyclesExceeded", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcome"),
+    [
+        ("shop.Order(item='tea', quantity=2)", "completed"),
+        ("{'item': 'tea', 'quantity': 2}", "completed"),
+        ("{}, 'shop.Other'", "NoHandler: no handler takes the format 'shop.Other'"),
+    ],
+)
+async def test_a_typed_agent_can_be_called(start_guild, arguments, outcome):
+    prices = {"class_name": "tests.support.shop.PriceList", "properties": {"prices": {"tea": 3}}}
+    pricer = {"name": "pricer", "class_name": "tests.support.shop.Pricer", "subscribe": ["order.new"]}
+    body = f"from tests.support import shop\nreturn await ctx.call('pricer', {arguments})"
+    with ModelServer() as server:
+        spec = scripted(server, probe(), body, pricer, guild={"dependency_map": {"prices": prices}})
+        result = await (await start_guild(spec)).run({})
+    if outcome == "completed":
+        assert result.output["total"] == 6
+    else:
+        assert outcome in result.error.message

@@ -90,6 +90,11 @@ async def test_a_tool_that_cant_work_stops_the_agent_from_starting(start_guild, 
         await start_guild(asking(server, tools=[tool]))
 
 
+async def test_an_approver_that_cant_decide_stops_the_agent_from_starting(start_guild):
+    with ModelServer() as server, pytest.raises(StartupError, match="no `decide` method"):
+        await start_guild(asking(server, approver="collections.Counter"))
+
+
 @pytest.mark.parametrize("capture", [False, True])
 async def test_spans_hold_text_only_on_request(start_guild, monkeypatch, capture):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
@@ -109,7 +114,7 @@ async def test_a_stdio_mcp_server_is_started_again_and_ends_with_the_worker(star
     monkeypatch.setenv("SHARED", "yes")
     monkeypatch.setenv("WITHHELD", "no")
     mcp = {"command": "python", "args": [MCP_SERVER.name], "env": ["SHARED"]}
-    tools = [{"mcp": mcp}, {"name": "add", "mcp": mcp, "bind": {"b": "payload.b"}}]
+    tools = [{"mcp": mcp, "bind": {"b": "payload.b"}}, {"name": "add", "mcp": mcp, "description": "Sums."}]
     asked = [
         ("add", {"a": 1}),
         ("read_variable", {"name": "SHARED"}),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from guildry import LLM
 from tests.support.model_server import ModelServer, Reply, asking
 from tests.support.order_tools import LOOK_UP
 
@@ -55,3 +56,20 @@ async def test_a_tool_round_survives_a_retry_with_its_signature(start_guild, mon
     assert result.usage["cost"] > 0
     assert any(value.endswith("the-key") for value in server.headers[-1].values())
     assert SIGNATURE in str(server.requests[-1]) and "120" in str(server.requests[-1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "settings"),
+    [
+        ("anthropic", "claude-haiku-4-5", {"temperature": 0, "top_k": 3, "max_tokens": 9}),
+        ("ollama", "qwen3", {"reasoning_effort": "low"}),
+        ("qwen", "qwen3.6-35b-a3b", {"reasoning_effort": "low"}),
+    ],
+)
+async def test_settings_reach_the_provider(kind, model, settings):
+    with ModelServer(VENDORS[kind][2] if kind in VENDORS else "hello") as server:
+        providers = {"own": {"kind": kind, "base_url": server.url}}
+        llm = LLM.standalone(f"own/{model}", providers)
+        assert await llm.chat("hi", **settings) == "hello"
+        await llm.close()
+    assert server.requests[0].items() >= settings.items()

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import threading
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
+from structlog.testing import capture_logs
 
 from guildry import LLM, Agent, Decision, Event, Runner
 from guildry.core.message import CLIENT, Message
@@ -35,6 +37,7 @@ ASKS = {"llm": "openai/gpt-4o", "prompt": "hi"}
         (ASKS | {"memory": True}, {}, "Add `state_key`"),
         (ASKS | {"json_unwrap": True}, {}, "no JSON to unwrap"),
         (ASKS | {"json_schema": {"type": "text"}}, {}, "not JSON Schema"),
+        (ASKS | {"json_schema": {"items": {"$ref": "#/$defs/Line"}}}, {}, "leads nowhere"),
         (ASKS | {"role": "human"}, {}, "a person answers"),
         (ASKS | {"tools": [{"name": "x"}]}, {}, "exactly one of"),
         (ASKS | {"tools": [{"function": "a.f"}, {"function": "b.f"}]}, {}, "two tools are called 'f'"),
@@ -186,3 +189,28 @@ async def test_an_abandoned_stream_is_counted():
 async def test_a_calls_tool_choice_must_name_one_of_its_tools():
     with ScriptedModel("no"), pytest.raises(ModelNotConfigured, match="sqaure"):
         await LLM.standalone("openai/gpt-4o").chat("go", tools=[square], tool_choice="sqaure")
+
+
+def test_a_standalone_model_refuses_what_it_would_ignore():
+    with pytest.raises(TypeError, match="no use for max_retries"):
+        LLM.standalone("openai/gpt-4o", max_retries=3)
+
+
+def test_an_observer_that_lacks_a_method_is_refused_before_any_run():
+    with pytest.raises(TypeError, match="no `complete` method"):
+        Runner.builder().with_observer(SimpleNamespace(before=print))
+
+
+def test_what_a_class_sets_in_vain_is_logged():
+    class Reviewer(Agent):
+        role = "human"
+        max_retry = 3
+        prompts = ("its own",)
+
+        def handle(self, ctx, event):
+            return {"asked": self.prompts}
+
+    with capture_logs() as logged:
+        wrap_agent_for_testing(Reviewer)
+    asks_nobody, misspelled = (each["event"] for each in logged)
+    assert "asks nobody" in asks_nobody and "Did you mean `max_retries`?" in misspelled

@@ -18,6 +18,7 @@ from guildry.agents.naming import get_qualified_class_name
 from guildry.agents.state import StateRefresherMixin
 from guildry.agents.typed_spec import AgentSpec, BaseAgentProps, Props, written
 from guildry.core.message import AgentTag, Message
+from guildry.spec.problems import closest
 
 if TYPE_CHECKING:
     from guildry.agents.default import DefaultStep
@@ -183,6 +184,16 @@ def class_spec(cls: type[Agent[Props]], fields: dict[str, Any]) -> AgentSpec[Pro
         result._props = merged["properties"]
     _ = result.props
     return result
+
+
+def misspelled_fields(cls: type) -> dict[str, str]:
+    """Attributes that are nearly a field's name, and that none of the class's own code mentions."""
+    members = {name: value for base in own_classes(cls) for name, value in vars(base).items()}
+    functions = [inspect.unwrap(each) for each in members.values() if inspect.isfunction(each)]
+    used = {name for function in functions for name in function.__code__.co_names}
+    unknown = [name for name, value in members.items() if not _is_code(value) and name[0].islower()]
+    near = {name: closest(name, _FIELDS) for name in unknown if name not in _FIELDS and name not in used}
+    return {name: field for name, field in near.items() if field}
 
 
 def spec_of(definition: Any, **overrides: Any) -> AgentSpec[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from guildry.agents import filters, methods
-from guildry.agents.agent import Agent, own_classes
+from guildry.agents.agent import Agent, misspelled_fields, own_classes
 from guildry.agents.context import ProcessContext
 from guildry.agents.decorators import fixtures_of
 from guildry.agents.default import DefaultStep
@@ -21,13 +21,18 @@ from guildry.agents.startup import StartupError
 from guildry.agents.state import current_invocation
 from guildry.agents.state_use import state_use
 from guildry.core.codec import from_json, to_json
-from guildry.core.message import CLIENT, ERROR_FORMAT, JsonDict, Message
+from guildry.core.message import CLIENT, ERROR_FORMAT, RAW_JSON_FORMAT, JsonDict, Message
 from guildry.core.records import RunError
+from guildry.core.signals import Fatal
 from guildry.spec import WorkerConfig
 from guildry.spec.topics import ERROR_TOPIC, matches
 
 _HEARTBEAT_FORMAT = get_qualified_class_name(Heartbeat)
 _MOST_FORMATS = 1024
+
+
+class NoHandler(Fatal):
+    pass
 
 
 class _Match(NamedTuple):
@@ -56,6 +61,7 @@ class AgentHandler(Handler):
         self._unhandled: set[str] = set()
         self._first_state = to_json(agent._resting_state) if agent._resting_state else None
         self._attach_predicates()
+        self._warn_of_what_is_ignored()
         self._detect_state()
 
     def _attach_predicates(self) -> None:
@@ -66,6 +72,13 @@ class AgentHandler(Handler):
         for method in self._methods:
             if predicate := self._spec.predicates.get(method.name):
                 method.expression = predicate.expression
+
+    def _warn_of_what_is_ignored(self) -> None:
+        log, cls = structlog.get_logger().bind(agent=self._spec.id), type(self.agent)
+        if self._spec.role == "human" and (self._typed or not methods.may_reach_default(self.agent)):
+            log.warning("`role: human` asks nobody about the messages that the class's own handlers take")
+        for name, field in misspelled_fields(cls).items():
+            log.warning(f"the attribute `{name}` of {cls.__name__} is no field. Did you mean `{field}`?")
 
     def _detect_state(self) -> None:
         spec = self._spec
@@ -112,7 +125,7 @@ class AgentHandler(Handler):
     def _warn_of_format(self, format: str) -> None:
         if len(self._unhandled) < _MOST_FORMATS:
             self._unhandled.add(format)
-            handled = [get_qualified_class_name(method.marks.clz) for method in self._typed]
+            handled = self._formats_handled()
             structlog.get_logger().warning(
                 "no handler takes the input's format", agent=self._spec.id, format=format, handled=handled
             )
@@ -146,6 +159,18 @@ class AgentHandler(Handler):
             return [_Match(self._catch_all, None)]
         return list(found.values())
 
+    def _for_a_caller(self, invocation: Invocation) -> list[_Match]:
+        """A tool's arguments are plain JSON, which is for the agent's processor if it has only one."""
+        if not invocation.answers_a_call():
+            return []
+        message, handled = invocation.message, self._formats_handled()
+        if message.format == RAW_JSON_FORMAT and len(set(handled)) == 1:
+            return self._find(handled[0], is_error=False, for_all=True)
+        raise NoHandler(f"no handler takes the format {message.format!r}; they take {', '.join(handled)}")
+
+    def _formats_handled(self) -> list[str]:
+        return [get_qualified_class_name(method.marks.clz) for method in self._typed]
+
     async def handle(self, invocation: Invocation) -> None:
         message, agent, saved = invocation.message, self.agent, None
         if self._is_pinged(message):
@@ -158,7 +183,7 @@ class AgentHandler(Handler):
         token = current_invocation.set(invocation)
         ctx: ProcessContext[Any] | None = None
         try:
-            for method, parse in self._matching(message):
+            for method, parse in self._matching(message) or self._for_a_caller(invocation):
                 if method.expression is not None and not filters.passes(method.expression, invocation):
                     continue
                 if method.marks.predicate is not None and not method.marks.predicate(agent, message):

@@ -202,7 +202,7 @@ class Invocation:
         draft = self._draft(payload, format, error, forwarding)
         if to_tags:
             draft.to_tags = to_tags
-        if self._answers_a_call():
+        if self.answers_a_call():
             self._answer(draft)
             return []
         splits = self.config.agent.for_each and not error and topic not in self.config.agent.essential_topics
@@ -219,7 +219,9 @@ class Invocation:
 
     def effects(self) -> list[Effect]:
         """Guild state changes first, so that whoever gets an output sees them; the run's ending last."""
-        if self._ending is None and self._answers_a_call():
+        if self.journal is not None and self.journal.exceeded is not None:
+            raise self.journal.exceeded
+        if self._ending is None and self.answers_a_call():
             self._complete(None)
         effects = self._updates + self._publishes
         if self._ending is not None:
@@ -325,7 +327,7 @@ class Invocation:
     def _complete(self, output: Any) -> None:
         self._ending = EndRun("completed", _snapshot(output), caller=self.message.run.caller)
 
-    def _answers_a_call(self) -> bool:
+    def answers_a_call(self) -> bool:
         caller = self.message.run.caller
         return caller is not None and caller.callee == self.sender.id and not self.message.aftermath
 

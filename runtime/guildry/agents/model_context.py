@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
+
 from guildry.agents.event import Event
+from guildry.agents.payloads import dump
 from guildry.core.message import RAW_JSON_FORMAT, JsonDict
 
 if TYPE_CHECKING:
@@ -57,10 +60,11 @@ class ModelContext:
         async with journal.leaving_together():
             return (await journal.record(journal.next_id("once", name), lambda: journal.call(function)))[0]
 
-    async def call(self, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
+    async def call(self, agent: str, payload: Any, format: str | None = None) -> Any:
         """The first output of `agent`, run as a child run. The handler starts again when that has ended."""
         from guildry.llm.child_runs import call_agent
 
         journal = journal_of(self._invocation)
+        body, own_format = dump(payload) if isinstance(payload, BaseModel) else (payload, RAW_JSON_FORMAT)
         async with journal.leaving_together():
-            return await call_agent(journal, agent, payload, format)
+            return await call_agent(journal, agent, body, format or own_format)

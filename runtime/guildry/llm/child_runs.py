@@ -1,5 +1,6 @@
 """Calls another agent in a child run, and holds no worker while that runs."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -35,8 +36,10 @@ async def find_agent(store: GuildStore | None, name: str) -> AgentSpec:
 
 
 async def call_agent(journal: Journal, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
-    payload = from_json(to_json(payload))
-    call_id = journal.next_id("call", agent, payload)
+    payload, host = from_json(to_json(payload)), journal.host
+    # Tasks may call in any order, and another message may change the state that a call follows from.
+    has_place = asyncio.current_task() is host.task and host.loaded_state is None
+    call_id = journal.next_id("call", agent, *([] if has_place else [payload]))
     ending = journal.answer_to(call_id, lambda answer: answer["status"] != "completed")
     if ending is None:
         raise await _start(journal, call_id, await find_agent(journal.host.store, agent), payload, format)
@@ -48,6 +51,17 @@ async def call_agent(journal: Journal, agent: str, payload: Any, format: str = R
     raise CallFailed(f"{agent}: {error['type']}: {error['message']}", ending["run_id"], error["type"])
 
 
+def _check_for_progress(journal: Journal, callee: AgentSpec) -> None:
+    """A replay that never repeats its call never finds the answer, and would start child runs for ever."""
+    host = journal.host
+    answers = host.message.resume.answers if host.message.resume else {}
+    unread = [answers[question] for question in answers.keys() - journal.answers_read]
+    wasted = sum(isinstance(each, dict) and "run_id" in each for each in unread)
+    if wasted >= host.config.settings.guardrail.max_cycles:
+        cause = f"{wasted} calls of {callee.id} went to waste, as the payload differs in each execution"
+        raise GuardrailExceeded("MaxCyclesExceeded", f"{cause}. Make the part that changes in `ctx.once`")
+
+
 async def _start(journal: Journal, call_id: str, callee: AgentSpec, payload: Any, format: str) -> Park:
     host, now = journal.host, time.time()
     assert host.store is not None
@@ -55,6 +69,7 @@ async def _start(journal: Journal, call_id: str, callee: AgentSpec, payload: Any
     # With the delivery's id, so that a retry after a failed call gets a new run.
     child_id = derive_run_id(call_id, host.commit_id)
     parent = await host.store.runs.record(incoming.run_id)
+    _check_for_progress(journal, callee)
     timeout_s = parent.timeout_s if parent else host.config.settings.run_timeout_s
     deadline = parent.deadline if parent else now + timeout_s
     caller = Caller(incoming.run_id, host.commit_id, callee.id)

@@ -29,6 +29,11 @@ from guildry.spec.models import LLMBinding, Memory
 
 Prompt = str | Sequence[Mapping[str, str]]
 
+_FIELDS_OF_A_MODEL = {
+    *("system_prompt", "json_output", "json_schema", "json_unwrap", "memory", "guardrail"),
+    *("max_iterations", "execution_mode", "approver", "approval"),
+}
+
 
 @dataclass
 class Question:
@@ -89,6 +94,9 @@ class LLM:
         **fields: Any,
     ) -> LLM:
         """A model that belongs to no agent. Beneath a handler, its calls count as that handler's."""
+        if ignored := sorted(fields.keys() - _FIELDS_OF_A_MODEL):
+            taken = ", ".join(sorted(_FIELDS_OF_A_MODEL))
+            raise TypeError(f"a standalone model has no use for {', '.join(ignored)}; it takes {taken}")
         agent = AgentSpec.model_validate({"name": "model", "llm": llm, **fields})
         settings = GuildSettings.model_validate({"providers": providers or {}})
         made = cls(Toolbox(WorkerConfig(namespace="", guild="", settings=settings, agent=agent)), None)

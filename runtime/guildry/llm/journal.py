@@ -22,7 +22,7 @@ from guildry.core.effects import RecordEvent
 from guildry.core.ids import derive_id
 from guildry.core.message import JsonDict
 from guildry.core.records import ASIDE, DEAD, RETRY, RunEvent
-from guildry.core.signals import Fatal, Park, Pause
+from guildry.core.signals import Fatal, GuardrailExceeded, Park, Pause
 from guildry.llm.host import Host
 from guildry.llm.scope import current_scope
 
@@ -65,6 +65,9 @@ class Journal:
         self._under_way: set[asyncio.Future[None]] = set()
         self._leaving: Park | Pause | None = None
         self.used_its_turn = False  # at a rate limit
+        self.has_strayed = False  # from the execution that parked: it makes calls that that one didn't
+        self.answers_read: set[str] = set()
+        self.exceeded: GuardrailExceeded | None = None  # stops the run even if the handler catches it
 
     @classmethod
     def of(cls, host: Host) -> Journal:
@@ -75,6 +78,10 @@ class Journal:
     @property
     def idempotency_key(self) -> str:
         return _within.get() or self._id
+
+    @property
+    def is_within_a_call(self) -> bool:
+        return bool(_within.get())
 
     def next_id(self, *request: Any) -> str:
         """The same in every execution. Only equal requests are numbered, so concurrent calls may race."""
@@ -119,6 +126,9 @@ class Journal:
         """Holds back a Park or a Pause until the calls beside this one are recorded."""
         try:
             yield
+        except GuardrailExceeded as error:
+            self.exceeded = error
+            raise
         except (Park, Pause) as signal:
             if not _within.get():
                 self._leaving = self._leaving or signal
@@ -133,7 +143,16 @@ class Journal:
         """What a hold was released with, or None. A retry of the message doesn't settle for a failure."""
         if (resume := self.host.message.resume) is None or (answer := resume.answers.get(question)) is None:
             return None
+        self.answers_read.add(question)
         return None if resume.reason in (RETRY, DEAD, ASIDE) and is_failure(answer) else answer
+
+    async def rest_until(self, due: float) -> None:
+        """Waits in place, without using up the handler's `timeout_s`."""
+        if (wait_s := due - time.time()) > 0:
+            limit = self.host.time_limit
+            if limit is not None and not limit.expired() and (ends := limit.when()) is not None:
+                limit.reschedule(ends + wait_s)
+            await asyncio.sleep(wait_s)
 
     async def call(self, function: Callable[[], Any]) -> Any:
         """Calls users' code, sync or async, off the event loop if need be."""

@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from guildry.core.signals import Pause
+from guildry.core.signals import Park, Pause
 from guildry.llm import spans
 from guildry.llm.accounts import Accounts
 from guildry.llm.backends import Backends, stand_ins
@@ -60,6 +60,8 @@ class ModelCall:
         if host.store is not None and (limit := self._provider.rate_limit):
             self._limiter = RateLimiter(journal, host.store, self._binding.provider, limit)
         self._streamed: list[str] = []
+        # Parking would start the tool or the `once` around this call again.
+        self._waits_in_place = journal.is_within_a_call
 
     async def run(self, listeners: list[OnText], streams: bool) -> Paid:
         journal = self._journal
@@ -137,9 +139,19 @@ class ModelCall:
             cost = cost_of(self._binding, self._provider, most_in, most_out) if settings.caps_cost else 0
             if cost is None and not stand_ins:
                 raise ModelNotConfigured(unpriced(self._binding))
-            await self._accounts.reserve(Usage(1, most_in, most_out, cost), self._provider.timeout_s + 60)
+            await self._reserve(self._accounts, Usage(1, most_in, most_out, cost))
         if self._limiter is not None:
-            await self._limiter.wait(tokens_in(request.turns) + tools // 4, max_tokens)
+            guess = tokens_in(request.turns) + tools // 4
+            await self._limiter.wait(self._id, guess, max_tokens, self._waits_in_place)
+
+    async def _reserve(self, accounts: Accounts, most: Usage) -> None:
+        while True:
+            try:
+                return await accounts.reserve(most, self._provider.timeout_s + 60)
+            except Park as park:
+                if not self._waits_in_place or park.pauses_deadline:  # a budget's period may last a month
+                    raise
+                await self._journal.rest_until(park.due or 0)
 
     def _priced(self, answer: Answer, started_at: float) -> Paid:
         tokens = (

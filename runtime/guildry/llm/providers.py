@@ -74,12 +74,14 @@ class ProviderBackend:
             settings["thinking"] = wanted["reasoning_effort"]
         if request.tools and (choice := wanted.get("tool_choice")):
             settings["tool_choice"] = choice if choice in ("auto", "none", "required") else [choice]
+        if self._kind == "anthropic" and wanted.keys() & {"temperature", "top_p", "top_k"}:
+            settings["extra_headers"] = {"anthropic-version": "2023-06-01"}  # later ones refuse these
         if self._kind in ("anthropic", "gemini"):
             return cast(
                 ModelSettings, settings | {name: wanted[name] for name in ("top_k",) if name in wanted}
             )
         body: dict[str, Any] = {name: wanted[name] for name in ("top_k", "response_format") if name in wanted}
-        if self._kind == "compatible" and "thinking" in settings:
+        if self._kind in ("compatible", "ollama", "qwen") and "thinking" in settings:
             body["reasoning_effort"] = settings.pop("thinking")  # pydantic-ai drops it for an unknown model
         if request.wants_object and not request.tools and self._kind != "compatible":
             body.setdefault("response_format", {"type": "json_object"})

@@ -1,6 +1,5 @@
 """Spaces a provider's requests evenly, across all the replicas of a guild."""
 
-import asyncio
 import time
 from collections.abc import Callable
 
@@ -15,6 +14,7 @@ from guildry.spec.spending import RateLimit
 
 _SHORT_WAIT_S = 2.0  # not worth parking for
 _FIRST_GUESS_TOKENS = 512
+_PARKED_CALL = "the call that waits for a rate limit"
 
 
 class Gate(Struct, omit_defaults=True):
@@ -40,10 +40,13 @@ class RateLimiter:
     def has_booked(self) -> bool:
         return self._booked_s > 0
 
-    async def wait(self, input_tokens: int, max_tokens: int | None) -> None:
+    async def wait(self, call_id: str, input_tokens: int, max_tokens: int | None, in_place: bool) -> None:
         journal, host = self._journal, self._journal.host
         resume = host.message.resume
         has_queued = resume is not None and resume.reason == RATE_LIMIT and not journal.used_its_turn
+        if resume is not None and has_queued and resume.answers.get(_PARKED_CALL, call_id) != call_id:
+            journal.has_strayed = True  # so parking again would have this call paid for again
+        in_place = in_place or journal.has_strayed
         has_queued = has_queued or host.config.agent.ordered  # which waits in place, unmarked
         journal.used_its_turn = True
         start, admitted = 0.0, False
@@ -53,7 +56,8 @@ class RateLimiter:
             now = time.time()
             output = min(max_tokens or 2**31, gate.usual_output or max_tokens or _FIRST_GUESS_TOKENS)
             self._booked_s = self._span_s(input_tokens + output)
-            admitted = gate.opens_at <= now + _SHORT_WAIT_S and (has_queued or gate.queue_ends <= now)
+            is_next = gate.opens_at <= now + _SHORT_WAIT_S and (has_queued or gate.queue_ends <= now)
+            admitted = is_next or in_place
             if admitted:
                 start = max(now, gate.opens_at)
                 gate.opens_at = start + self._booked_s
@@ -63,12 +67,8 @@ class RateLimiter:
 
         await self._change(book)
         if not admitted:
-            raise Park(RATE_LIMIT, due=start, pauses_deadline=True)
-        if (wait_s := start - time.time()) > 0:
-            limit = host.time_limit
-            if limit is not None and not limit.expired() and (ends := limit.when()) is not None:
-                limit.reschedule(ends + wait_s)
-            await asyncio.sleep(wait_s)
+            raise Park(RATE_LIMIT, _PARKED_CALL, start, call_id, pauses_deadline=True)
+        await journal.rest_until(start)
 
     async def settle(self, input_tokens: int, output_tokens: int) -> None:
         def correct(gate: Gate) -> None:

@@ -16,7 +16,7 @@ from guildry.llm.journal import Journal, shortened
 from guildry.llm.json_output import strict_json
 from guildry.llm.people import ask_person
 from guildry.llm.tools import AgentTool, BadArguments, Tool, as_text
-from guildry.spec.expressions import ExpressionError, evaluate
+from guildry.spec.expressions import ExpressionError, evaluate, lacks_a_path
 from guildry.spec.tools import ToolFields
 
 
@@ -54,9 +54,10 @@ class ToolCaller:
         if not isinstance(chosen, dict):
             return about | {"error": "the arguments are not a JSON object; call the tool again"}
         try:
-            about["arguments"] = arguments = tool.checked(chosen | self._bound(tool))
+            arguments, given = tool.checked(chosen | self._bound(tool))
         except BadArguments as error:
             return about | {"error": f"the arguments are invalid: {error}"}
+        about["arguments"] = arguments
         # With the arguments, so that a decision can't cover a call that an edit has changed.
         question = journal.next_id("approval", arguments)
         # A person's ruling stands even if an edit has since waived the approval.
@@ -71,7 +72,7 @@ class ToolCaller:
         await journal.event("tool_started", call_id, call_id=call_id, tool=tool.name, arguments=arguments)
         with spans.tool_span(journal.host, tool.name, call.id, arguments) as span:
             try:
-                result = as_text(await tool.run(journal, arguments))
+                result = as_text(await tool.run(journal, given))
             except (Fatal, ToolUnavailable):
                 raise
             except asyncio.CancelledError:
@@ -112,10 +113,9 @@ class ToolCaller:
         if approval.when is None:
             return True
         # Only a clear "no" waives it: a misspelled name or a value of the wrong type must not.
+        variables = arguments | self._variables() | {"arguments": arguments}
         try:
-            return (
-                evaluate(approval.when, arguments | self._variables() | {"arguments": arguments}) is not False
-            )
+            return evaluate(approval.when, variables) is not False or lacks_a_path(approval.when, variables)
         except ExpressionError:
             return True
 

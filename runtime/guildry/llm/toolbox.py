@@ -52,7 +52,10 @@ class Toolbox:
             return None
         if path not in self._approvers:
             found = pkgutil.resolve_name(path)
-            self._approvers[path] = found() if inspect.isclass(found) else found
+            approver = found() if inspect.isclass(found) else found
+            if not callable(getattr(approver, "decide", approver)):
+                raise ModelNotConfigured(f"approver {path} is not a function, and has no `decide` method")
+            self._approvers[path] = approver
         return self._approvers[path]
 
     async def tools(self, choices: Sequence[ToolChoice] | None, store: GuildStore | None) -> dict[str, Tool]:
@@ -66,6 +69,8 @@ class Toolbox:
                         raise ModelNotConfigured(
                             f"two MCP servers have a tool {tool.name!r}. List tools by `name`"
                         )
+                    if (overridden := tools.get(tool.name)) and overridden.spec.mcp == spec.mcp:
+                        tool.bind = overridden.bind | tool.bind  # or the model could choose those again
                     tools[tool.name] = tool
             return tools
         return {tool.name: tool for choice in choices for tool in await self._chosen(choice, store)}

@@ -8,9 +8,10 @@ import json
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import pydantic
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 from structlog.stdlib import BoundLogger
 
@@ -38,6 +39,11 @@ class ToolContext:
     logger: BoundLogger
 
 
+class Arguments(NamedTuple):
+    shown: JsonDict  # to an approver, and in events: the same in every execution
+    given: JsonDict  # to the tool
+
+
 class Tool:
     def __init__(self, spec: ToolSpec, name: str, description: str, parameters: JsonDict) -> None:
         self.spec = spec
@@ -49,11 +55,10 @@ class Tool:
     def schema(self) -> ToolSchema:
         return ToolSchema(self.name, self.description, without_parameters(self.parameters, set(self.bind)))
 
-    def checked(self, arguments: JsonDict) -> JsonDict:
-        """The arguments as the tool will get them."""
+    def checked(self, arguments: JsonDict) -> Arguments:
         if errors := schema_errors(self.parameters, arguments):
             raise BadArguments(errors)
-        return arguments
+        return Arguments(arguments, arguments)
 
     async def prepare(self) -> None:
         """Raises if the call can't even be tried, which is no answer to record."""
@@ -75,21 +80,21 @@ class FunctionTool(Tool):
         ):
             raise TypeError(f"`bind` names {', '.join(sorted(stray))}, which tool {self.name!r} doesn't take")
 
-    def checked(self, arguments: JsonDict) -> JsonDict:
+    def checked(self, arguments: JsonDict) -> Arguments:
         try:
             checked = self._arguments.model_validate(arguments)
         except pydantic.ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise BadArguments("; ".join(problems)) from None
-        stated: JsonDict = to_jsonable_python(checked, by_alias=True, fallback=repr)
-        return stated
+        fields = self._arguments.model_fields
+        given = {str(field.alias): getattr(checked, name) for name, field in fields.items()}
+        shown = checked.model_dump(
+            mode="json", by_alias=True, exclude=_made_defaults(checked), fallback=repr, warnings=False
+        )
+        return Arguments(shown, given | (checked.model_extra or {}))
 
     async def run(self, journal: Journal, arguments: JsonDict) -> Any:
-        checked = self._arguments.model_validate(arguments)
-        given = {
-            str(field.alias): getattr(checked, name) for name, field in self._arguments.model_fields.items()
-        }
-        given |= checked.model_extra or {}
+        given = dict(arguments)
         if self._takes_ctx:
             host = journal.host
             given["ctx"] = ToolContext(
@@ -102,11 +107,11 @@ class AgentTool(Tool):
     def __init__(self, spec: ToolSpec, description: str) -> None:
         super().__init__(spec, spec.offered_as or "", description, spec.parameters or _ANY_PAYLOAD)
 
-    def checked(self, arguments: JsonDict) -> JsonDict:
+    def checked(self, arguments: JsonDict) -> Arguments:
         chosen = {name: value for name, value in arguments.items() if name not in self.bind}
         if errors := schema_errors(self.schema().parameters, chosen):
             raise BadArguments(errors)
-        return arguments
+        return Arguments(arguments, arguments)
 
     async def run(self, journal: Journal, arguments: JsonDict) -> Any:
         return await call_agent(journal, self.spec.agent or "", arguments)
@@ -116,6 +121,20 @@ def as_text(result: Any) -> str:
     if not isinstance(result, str):
         result = json.dumps(to_jsonable_python(result, fallback=str, bytes_mode="base64"), ensure_ascii=False)
     return str(result).encode(errors="replace").decode()
+
+
+def _made_defaults(value: Any) -> dict[Any, Any]:
+    """As pydantic's `exclude`. A factory may give another value each time, which no approval could cover."""
+    if not isinstance(value, pydantic.BaseModel):
+        members = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        pairs = members.items() if isinstance(members, dict) else ()
+        return {key: inner for key, each in pairs if (inner := _made_defaults(each))}
+    made = {
+        name: True
+        for name, field in type(value).model_fields.items()
+        if field.default_factory is not None and name not in value.model_fields_set
+    }
+    return _made_defaults(dict(value)) | made
 
 
 def _arguments_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
@@ -131,6 +150,8 @@ def _arguments_model(function: Callable[..., Any]) -> type[pydantic.BaseModel]:
             if isinstance(kind, str):
                 kind = eval(kind, getattr(inspect.unwrap(function), "__globals__", {}))
             default = ... if each.default is each.empty else each.default
+            if isinstance(default, FieldInfo):
+                kind, default = Annotated[kind, default], ...
             # By alias, so that a parameter may be called `json` or `schema`.
             fields[f"argument_{index}"] = (kind, pydantic.Field(default, alias=each.name))
     config = pydantic.ConfigDict(extra=extra, allow_inf_nan=False, coerce_numbers_to_str=True)

@@ -68,6 +68,8 @@ class RunnerBuilder(Generic[S]):
         return self
 
     def with_observer(self, observer: AgentObserver[S]) -> Self:
+        if lacking := [name for name in ("before", "complete", "error") if not hasattr(observer, name)]:
+            raise TypeError(f"the observer has no `{lacking[0]}` method; make it an AgentObserver")
         self._observers.append(observer)
         return self
 

@@ -1,10 +1,13 @@
 """JSONata, the manifest's one expression language."""
 
+import re
 import threading
 from typing import Any
 
 TIME_LIMIT_MS = 10_000
 _CACHE_SIZE = 1024
+_TEXT_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|/\*.*?\*/""", re.DOTALL)
+_PATH = r"(?<![\w.$`])(?:arguments|payload|context)(?:\.(?:\w+|`[^`]+`))+"
 
 
 class ExpressionError(ValueError):
@@ -43,6 +46,14 @@ def evaluate(expression: str, data: Any) -> Any:
         cause = str(error)
     # Raised out here, so that no traceback carries the compiled expression to another thread.
     raise ExpressionError(f"JSONata {_short(expression)} failed: {cause}")
+
+
+def lacks_a_path(expression: str, data: Any) -> bool:
+    """Whether it names a member of `arguments`, `payload` or `context` that isn't there, and doesn't test
+    for that with `$exists`. JSONata takes nearly any comparison with such a member for false."""
+    code = _TEXT_OR_COMMENT.sub("", expression)
+    needed = set(re.findall(_PATH, code)) - set(re.findall(rf"\$exists\(\s*({_PATH})\s*\)", code))
+    return not all(evaluate(f"$exists({path})", data) for path in needed)
 
 
 def check_expression(text: str) -> str:
