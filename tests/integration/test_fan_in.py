@@ -2,7 +2,11 @@ import asyncio
 import threading
 
 import pytest
+from structlog.testing import capture_logs
 
+from guildry.bus.holds import held_key
+from guildry.core.effects import EndRun
+from guildry.core.records import JOIN_TIMEOUT, RunError
 from guildry.runs.admin import GuildAdmin
 from tests.support.guild import eventually
 from tests.support.probe import probe, script
@@ -146,3 +150,46 @@ async def test_replaying_a_dead_letter_completes_the_join_that_waited_for_it(sta
     await GuildAdmin(guild.store).replay(letter.id)
     result = await asyncio.wait_for(guild.client.result(failed.run_id), 60)
     assert (result.output["a"], result.output["b"], calls.a) == (1, 2, [1])
+
+
+async def test_a_loop_through_a_join_does_not_nest_its_inputs(start_guild):
+    limit = {"max_cycles": 6, "on_max_cycles": {"publish": "out"}}
+    join = agent("join", ["a.out", "b.out"], ["in"], aggregate={}, guardrail=limit)
+    guild = await start_guild(guild_of(branch("a"), branch("b"), join))
+    inputs = (await guild.run({"n": 1})).output["_inputs"]
+    assert inputs == {f"{name}.out": {"n": 1, "a": 1, "b": 1, "from": name} for name in "ab"}
+
+
+async def test_a_retry_gives_a_join_whose_timer_is_still_running_its_time_again(start_guild):
+    join = agent("join", ["a.out", "b.out"], ["out"], aggregate={"timeout_s": 600})
+    guild = await start_guild(guild_of(branch("a"), branch("b"), join), workers=False)
+    await guild.start_workers("a", "join")
+    run_id = await guild.client.submit({"n": 1})
+    (first,) = await eventually(lambda: guild.held(JOIN_TIMEOUT))
+    await guild.store.runs.end(run_id, EndRun("failed", error=RunError("Some", "fault")), "test")
+    await guild.store.runs.retry(run_id)
+    await guild.store.holds.fire(held_key(run_id, first.id))
+
+    (second,) = await eventually(lambda: guild.held(JOIN_TIMEOUT))
+    assert second.due > first.due
+    await guild.start_workers("b")
+    assert (await guild.client.result(run_id)).status == "completed"
+
+
+async def test_a_missed_deadline_names_the_join_that_was_waiting(start_guild):
+    join = agent("join", ["a.out", "b.out"], ["out"], aggregate={})
+    guild = await start_guild(guild_of(branch("a"), join))
+    error = (await guild.run({"n": 1}, timeout_s=3)).error
+    assert error.message == "the run did not end within 3 s; join waits for b.out"
+
+
+async def test_a_second_result_for_an_item_is_not_dropped_in_silence(start_guild):
+    sides = [agent(name, ["item"], [name]) for name in "ab"]
+    gather = agent("gather", ["a", "b"], ["out"], aggregate={"gather": "split"})
+    with capture_logs() as logged:
+        guild = await start_guild(
+            guild_of(agent("split", ["in"], ["item"], for_each="items"), *sides, gather)
+        )
+        assert len((await guild.run({"items": [1, 2]})).output["_items"]) == 2
+        await guild.client.until_idle()
+    assert sorted(each["item"] for each in logged if "second result" in each["event"]) == [0, 1]

@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 
+from guildry.runs.admin import GuildAdmin
 from tests.support.commands import guildry, guildry_async, started, write_guild
 from tests.support.guild import eventually
 
@@ -149,3 +150,9 @@ def test_a_stopped_data_dir_is_inspected_and_its_queued_work_finished_later(tmp_
     assert "when the guild next runs" in guildry("runs", "retry", failed.lines[0]["run_id"], *data).stderr
     assert guildry("run", manifest, *data).status == 0
     assert guildry("tail", "--topic", "out", *data).lines[0]["payload"]["n"] == 1
+
+
+async def test_a_deadline_that_never_comes_can_be_shown(start_guild):
+    guild = await start_guild({"exit": [], "agents": [{"name": "a"}]}, workers=False)
+    shown = await GuildAdmin(guild.store).run(await guild.client.submit({}, timeout_s=1e12))
+    assert shown["deadline"].startswith("9999-")

@@ -4,12 +4,20 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
+from guildry.bus.connection import Bus
+from guildry.bus.provision import provision
+from guildry.bus.store import GuildStore
+from guildry.local.data_dir import DataDir
 from guildry.local.server import NatsServer
+from guildry.runs.client import GuildClient
+from guildry.spec import GuildSpec
 from tests.support.commands import guildry, guildry_async, is_alive, started, write_guild
 from tests.support.guild import eventually
 
@@ -249,3 +257,27 @@ def test_a_worker_imports_nothing_that_only_other_commands_need():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "guildry.worker.main" in modules
     assert not {"aiohttp", "kubernetes", "ruamel.yaml", "pydantic_ai", "guildry.local"} & set(modules)
+
+
+async def test_the_time_for_which_a_data_folder_was_stopped_does_not_fail_its_runs(tmp_path):
+    spec = {
+        "entry": "in",
+        "exit": ["out"],
+        "agents": [{"name": "a", "subscribe": ["in"], "publish": ["out"]}],
+    }
+    manifest, data = write_guild(tmp_path / "guild.yaml", spec), tmp_path / "data"
+    async with DataDir(data).serve() as server:
+        bus = await Bus.connect(server.url)
+        store = GuildStore(bus, "default", "test")
+        await provision(store, GuildSpec.model_validate(spec))
+        client = await GuildClient.open(store)
+        with mock.patch("guildry.runs.client.time", mock.Mock(wraps=time, time=lambda: time.time() - 86_400)):
+            run_id = await client.submit({"id": 1}, key="1")
+        await store.runs.launch((await store.runs.record(run_id)).input)
+        await client.close()
+        await bus.close()
+
+    done = await guildry_async(
+        "run", manifest, "--input", '{"id": 1}', "--id-field", "id", "--data-dir", data
+    )
+    assert [(line["run_id"], line["status"]) for line in done.lines] == [(run_id, "completed")]

@@ -111,6 +111,8 @@ def test_a_bad_character_loses_no_other_line():
 @pytest.mark.parametrize(
     ("content", "notes"),
     [
+        ("T-1,hello\nT-2,bye\n", [(1, "If it is data, add a header")]),
+        ("the first line\nthe second\nthe third\n", [(1, "read as the names")]),
         ("a,b\nx,y\nz,w\n", []),
         ("Tickets, March\na,b\nx,y\n", [(1, "If it is a title")]),
         ("Exported,today\n\na,b\nx,y\n", [(1, "If it is a title")]),

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from guildry.bus.bucket import ANY, key_of
+from guildry.bus.bucket import ANY, GUILD_WIDE, key_of
 from guildry.bus.errors import Superseded
 from guildry.bus.fence import Fence
 from guildry.bus.holds import held_key
 from guildry.bus.names import address, token
 from guildry.core.codec import encode
-from guildry.core.effects import EndRun
+from guildry.core.effects import EndRun, StateRecord
+from guildry.core.joins import JoinState
 from guildry.core.message import Message, Priority
 from guildry.core.records import (
     ASIDE,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from guildry.bus.store import GuildStore
 
 _REMEMBERED_CAUSES = 100
+_RESTART_KEY = key_of("guild", GUILD_WIDE, "restart")
 
 
 def run_key(kind: str, run_id: object = ANY) -> str:
@@ -186,6 +188,20 @@ class Runs:
             record = await self._records.update(run_key("run", run_id), RunRecord, add_the_wait)
             run_id = caller.run_id if record and (caller := record.input.run.caller) else None
 
+    async def restart_clocks(self) -> None:
+        """For a guild that was not running: its open runs and joins get their whole time again."""
+        await self._records.put(_RESTART_KEY, Note("restarted", time.time()))
+
+    async def clock_restarted_at(self, run_id: str) -> float:
+        """By `restart_clocks` or a retry, or else 0."""
+        restart, outcome = await self._records.get(_RESTART_KEY, Note), await self.outcome(run_id)
+        return max(restart.at if restart else 0, outcome.at if outcome and outcome.status == "open" else 0)
+
+    async def open_joins(self, run_id: str) -> list[JoinState]:
+        stored = self._records.scan(key_of("join", run_id), StateRecord, consistent=True)
+        buckets = [msgspec.json.decode(each.value.state, type=JoinState) async for each in stored]
+        return [bucket for bucket in buckets if bucket.opened_at is not None]
+
     async def _is_paused(self, run_id: str) -> bool:
         async for held in self._store.holds.list(run_id):
             if held.pauses_deadline or (held.child_run_id and await self._is_paused(held.child_run_id)):
@@ -207,7 +223,13 @@ class Runs:
             return max(record.deadline, now + min(record.timeout_s, 60))
         if now < record.deadline:
             return record.deadline
-        error = RunError("DeadlineExceeded", f"the run did not end within {record.timeout_s:g} s")
+        if now < (renewed := await self.clock_restarted_at(run_id) + record.timeout_s):
+            return renewed
+        waits = [
+            f"; {each.agent} waits for {', '.join(each.missing)}" for each in await self.open_joins(run_id)
+        ]
+        cause = f"the run did not end within {record.timeout_s:g} s{''.join(list(dict.fromkeys(waits))[:3])}"
+        error = RunError("DeadlineExceeded", cause)
         await self.end(run_id, EndRun("failed", error=error, caller=caller), f"deadline {record.deadline}")
         return None
 

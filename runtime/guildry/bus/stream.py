@@ -23,6 +23,7 @@ EVERYTHING = ">"
 PAGE = 256
 # Trimming removes an object that nothing points at after this long, so a delayed write uploads again.
 UPLOAD_LIFE_S = 120.0
+_LAST_DATE = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a time limit may be meant as "never"
 
 log = structlog.get_logger()
 
@@ -43,7 +44,7 @@ def parse_time(stamp: str) -> float:
 
 
 def format_time(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).isoformat()
+    return datetime.fromtimestamp(min(at, _LAST_DATE), UTC).isoformat()
 
 
 class Stream:

@@ -58,7 +58,7 @@ def message_line(message: Message) -> JsonDict:
 
 
 class Batch:
-    """At most `window` runs are open at once, so memory stays flat and no deadline passes in a long queue.
+    """At most `window` runs are open at once, so memory stays flat and later deadlines start later.
     `own_since` is for a caller that runs the guild itself: the position at which it started."""
 
     def __init__(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -65,7 +66,7 @@ class TopicJoin:
         for part in parts:
             if isinstance(part.payload, dict):
                 payload.update(part.payload)
-        payload["_inputs"] = {part.topic_published_to: part.payload for part in parts}
+        payload["_inputs"] = {part.topic_published_to: _without_inputs(part.payload) for part in parts}
         return _combine(parts, message_id, payload, parts[0].splits)
 
     def _rank(self, topic: str) -> int:
@@ -111,6 +112,13 @@ class Gather:
         empty = first.topic_published_to.startswith(EMPTY_SPLIT_PREFIX)
         payload = {"_items": [] if empty else [part.payload for part in parts]}
         return _combine(parts, message_id, payload, first.splits[: first.splits.index(split)])
+
+
+def _without_inputs(payload: Any) -> Any:
+    """Those of an earlier join, which would double the payload in each round of a loop."""
+    if not isinstance(payload, dict):
+        return payload
+    return {name: value for name, value in payload.items() if name != "_inputs"}
 
 
 def _combine(parts: Sequence[Message], message_id: str, payload: JsonDict, splits: list[Split]) -> Message:

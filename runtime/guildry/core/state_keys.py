@@ -1,10 +1,13 @@
 """Which of an agent's states a message belongs to."""
 
 import json
+import re
 
 from guildry.core.codec import from_json, to_json
 from guildry.core.message import Message
-from guildry.spec.expressions import evaluate
+from guildry.spec.expressions import evaluate, missing_path
+
+_COMPOSED = re.compile(r"[&,]")
 
 
 class StateKeyError(ValueError):
@@ -24,11 +27,16 @@ def state_key_of(expression: str | None, message: Message) -> str | None:
     if "message" in expression:
         scope["message"] = from_json(to_json(message))
     value = evaluate(expression, scope)
-    if value is None or value == "":
-        raise StateKeyError(f"state_key {expression!r} yields nothing for this message")
+    if value in (None, "", [], {}):
+        is_field = isinstance(message.payload, dict) and expression in message.payload
+        hint = f". Did you mean payload.{expression}?" if is_field else ""
+        raise StateKeyError(f"state_key {expression!r} yields nothing for this message{hint}")
+    # Where it chooses between values, those that it doesn't choose may be absent.
+    if _COMPOSED.search(expression) and "?" not in expression and (path := missing_path(expression, scope)):
+        raise StateKeyError(f"state_key {expression!r} needs {path}, which this message doesn't have")
     if isinstance(value, str):
         return value
-    if isinstance(value, int | float) and abs(value) >= 2**53:
+    if isinstance(value, float) and abs(value) >= 2**53:
         raise StateKeyError(
             f"state_key {expression!r} yields a number too large to be exact; send it as text"
         )

@@ -16,7 +16,7 @@ from guildry.llm.journal import Journal, shortened
 from guildry.llm.json_output import strict_json
 from guildry.llm.people import ask_person
 from guildry.llm.tools import AgentTool, BadArguments, Tool, as_text
-from guildry.spec.expressions import ExpressionError, evaluate, lacks_a_path
+from guildry.spec.expressions import ExpressionError, evaluate, missing_path
 from guildry.spec.tools import ToolFields
 
 
@@ -115,7 +115,9 @@ class ToolCaller:
         # Only a clear "no" waives it: a misspelled name or a value of the wrong type must not.
         variables = arguments | self._variables() | {"arguments": arguments}
         try:
-            return evaluate(approval.when, variables) is not False or lacks_a_path(approval.when, variables)
+            return evaluate(approval.when, variables) is not False or bool(
+                missing_path(approval.when, variables)
+            )
         except ExpressionError:
             return True
 

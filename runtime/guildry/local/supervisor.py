@@ -107,6 +107,7 @@ class Supervisor:
         if self.server is not None:  # on a shared server, other agents may be running elsewhere
             for agent_id in await retire_agents(self.store, [agent.id for agent in spec.agents]):
                 log.info("an agent left the manifest; its state and queue are kept", agent=agent_id)
+            await self.store.runs.restart_clocks()
         self.start_position = await self.store.messages.stream.last_sequence()
 
     def _plan_replicas(self, scratch: Path, environments: dict[str, dict[str, str]]) -> None:

@@ -16,7 +16,6 @@ from guildry.bus.stream import format_time
 from guildry.core.codec import from_json
 from guildry.core.effects import StateRecord
 from guildry.core.ids import derive_id
-from guildry.core.joins import JoinState
 from guildry.core.message import JsonDict
 from guildry.core.records import DEAD, JOIN_TIMEOUT, Held, Outcome, RunRecord, Usage
 from guildry.runs.client import RunNotFound
@@ -174,10 +173,8 @@ class GuildAdmin:
             async for held in self.store.holds.list(run_id)
             if held.kind != JOIN_TIMEOUT
         ]
-        async for stored in self.store.records.scan(key_of("join", run_id), StateRecord, consistent=True):
-            bucket = msgspec.json.decode(stored.value.state, type=JoinState)
-            if bucket.opened_at is not None:
-                waits.append(_wait("join", bucket.agent, bucket.opened_at, missing=bucket.missing))
+        for bucket in await self.store.runs.open_joins(run_id):
+            waits.append(_wait("join", bucket.agent, bucket.opened_at or 0, missing=bucket.missing))
         return waits + (await self._queued(run_id) if open_ else [])
 
     async def _queued(self, run_id: str) -> list[JsonDict]:

@@ -85,6 +85,17 @@ def _unused_fields(agent: AgentSpec) -> Iterator[tuple[str, str]]:
             yield name, "the agent only passes messages on. Remove it, or add `prompt` or `python_script`"
 
 
+def _class_fields_have_a_class(spec: GuildSpec) -> Iterator[Problem]:
+    for index, agent in enumerate(spec.agents):
+        if _has_class(agent) or agent.modular:
+            continue
+        if agent.properties:
+            yield Problem(("agents", index, "properties"), "only a class takes these. Add `class_name`")
+        for name in sorted(agent.predicates.keys() - {"handle"}):
+            text = "an agent without a class has one handler. Name it `handle`"
+            yield Problem(("agents", index, "predicates", name), text)
+
+
 def _topics_are_declared(spec: GuildSpec) -> bool:
     """Routes, classes and scripts can all choose topics that `publish` doesn't show."""
     return not spec.routes.steps and not any(
@@ -167,6 +178,7 @@ _CHECKS: list[Callable[[GuildSpec], Iterator[Problem]]] = [
     _exits_are_reached,
     _topics_are_spelled_alike,
     _fields_have_an_effect,
+    _class_fields_have_a_class,
     _joins_can_fill,
     _ordered_agents_are_single,
     _routes_can_fire,

@@ -2,7 +2,10 @@
 
 import re
 import threading
+from functools import lru_cache
 from typing import Any
+
+from guildry.spec.large_numbers import keeping_large_integers
 
 TIME_LIMIT_MS = 10_000
 _CACHE_SIZE = 1024
@@ -39,21 +42,29 @@ _cache = _Cache()
 def evaluate(expression: str, data: Any) -> Any:
     """None when the expression yields nothing."""
     try:
-        return _cache.get(expression).evaluate(data, timeout=TIME_LIMIT_MS)
+        return keeping_large_integers(
+            lambda exact: _cache.get(expression).evaluate(exact, timeout=TIME_LIMIT_MS), data
+        )
     except ExpressionError:
         raise
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         cause = str(error)
     # Raised out here, so that no traceback carries the compiled expression to another thread.
     raise ExpressionError(f"JSONata {_short(expression)} failed: {cause}")
 
 
-def lacks_a_path(expression: str, data: Any) -> bool:
-    """Whether it names a member of `arguments`, `payload` or `context` that isn't there, and doesn't test
-    for that with `$exists`. JSONata takes nearly any comparison with such a member for false."""
+def missing_path(expression: str, data: Any) -> str | None:
+    """A member of `arguments`, `payload` or `context` that it relies on, and that isn't there. JSONata
+    leaves such a member out of a text or a list, and takes nearly any comparison with it for false."""
+    return next((path for path in _paths_in(expression) if not evaluate(f"$exists({path})", data)), None)
+
+
+@lru_cache(maxsize=_CACHE_SIZE)
+def _paths_in(expression: str) -> list[str]:
+    """But for those that it allows to be absent, with `$exists`."""
     code = _TEXT_OR_COMMENT.sub("", expression)
-    needed = set(re.findall(_PATH, code)) - set(re.findall(rf"\$exists\(\s*({_PATH})\s*\)", code))
-    return not all(evaluate(f"$exists({path})", data) for path in needed)
+    tested = re.findall(rf"\$exists\(\s*({_PATH})\s*\)", code)
+    return sorted(set(re.findall(_PATH, code)) - set(tested))
 
 
 def check_expression(text: str) -> str:

@@ -173,7 +173,9 @@ class Executor:
             )
         except BaseExceptionGroup as group:
             raise _Failed(_signal_in(group) or group) from None
-        except (Exception, SystemExit, Park, Pause, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a handler's KeyboardInterrupt too: signals don't raise here
             if not isinstance(error, asyncio.CancelledError) or not task.cancelling():
                 raise _Failed(error) from None
             if timeout_s is not None or task in self._unlimited or task.uncancel():

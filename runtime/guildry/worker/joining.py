@@ -45,9 +45,12 @@ class Joiner:
     async def arrive(self, delivery: Delivery, message: Message, commit_id: str, bucket_id: str) -> None:
         if isinstance(self.join, Gather) and (split := self.join.split_of(message)):
             # Stored by itself, or each arrival would write all the earlier ones again.
-            await self._store.records.create(
-                _part_key(message, bucket_id, split.index), message, delivery.fence
-            )
+            key = _part_key(message, bucket_id, split.index)
+            is_first = await self._store.records.create(key, message, delivery.fence)
+            if not is_first and delivery.count == 1 and message.resume is None:
+                self._executor.invocation(message, commit_id).logger.warning(
+                    "a second result for one item is dropped; join them before the gather", item=split.index
+                )
 
         async def run(state: bytes) -> Step:
             if (diverted := await self._executor.divert(delivery, message, commit_id)) is not None:
@@ -56,6 +59,10 @@ class Joiner:
             if bucket.fired:
                 return state, []
             if message.resume is not None and message.resume.reason == JOIN_TIMEOUT:
+                due = await self._store.runs.clock_restarted_at(message.run_id) + (self._timeout_s or 0)
+                if time.time() < due:
+                    timer = self._timer(bucket, message, commit_id, due)
+                    return to_json(bucket), timer
                 cause = f"after {self._timeout_s or 0:g} s, still waiting for {', '.join(bucket.missing)}"
                 return state, await self._executor.fail(message, commit_id, JoinTimeout(cause))
             try:
@@ -83,19 +90,15 @@ class Joiner:
         if bucket.opened_at is None or message.resume is not None:
             bucket.opened_at, bucket.agent = bucket.opened_at or time.time(), self._agent.id
             if self._timeout_s is not None:
-                if bucket.timer is not None:
-                    effects.append(DropHold(bucket.timer))
-                bucket.timer, now = f"{commit_id}-t", time.time()
-                timer = Held(
-                    id=bucket.timer,
-                    kind=JOIN_TIMEOUT,
-                    agent=self._agent.id,
-                    message=message,
-                    since=now,
-                    due=now + self._timeout_s,
-                )
-                effects.append(Hold(timer))
+                effects += self._timer(bucket, message, commit_id, time.time() + self._timeout_s)
         return to_json(bucket), effects
+
+    def _timer(self, bucket: JoinState, message: Message, commit_id: str, due: float) -> list[Effect]:
+        """Replaces the bucket's own."""
+        dropped: list[Effect] = [] if bucket.timer is None else [DropHold(bucket.timer)]
+        bucket.timer, agent, now = f"{commit_id}-t", self._agent.id, time.time()
+        timer = Held(id=bucket.timer, kind=JOIN_TIMEOUT, agent=agent, message=message, since=now, due=due)
+        return [*dropped, Hold(timer)]
 
     async def _joined(self, bucket: JoinState, last: Message, bucket_id: str) -> Message:
         message_id = derive_id(last.run_id, bucket_id)

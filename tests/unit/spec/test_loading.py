@@ -49,6 +49,8 @@ def with_field(text):
         (GUILD.replace("subscribe", "subscibe"), "10: spec.agents[0].subscibe: unknown", "`subscribe`"),
         (with_field("replicasMax: 2"), "15: spec.agents[0].replicasMax: unknown", "`replicas_max`"),
         (with_field("env_from: []"), "15: spec.agents[0].env_from: unknown", "`envFrom`"),
+        (with_field("properties: {a: 1}"), "15: spec.agents[0].properties: only a class", "`class_name`"),
+        (with_field("predicates: {run: {expression: a}}"), "15: spec.agents[0].predicates.run", "`handle`"),
         (with_field("threshold: 2"), "15: spec.agents[0].threshold: unknown", "under `aggregate`"),
         (GUILD.replace("- name", "- nme"), "9: spec.agents[0].nme: unknown", "`name`"),
         (GUILD.replace('"🙂"}', '"🙂"'), "14: spec.agents[0].python_script: line 2", "Correct the Python"),

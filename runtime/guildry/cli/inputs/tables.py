@@ -87,10 +87,19 @@ def _explain_header(header: _Row, rows: list[_Row], declared: bool, note: Callab
     if above:
         what = "title" if titles else "comment"
         note(above[0].line, f"skipped as a {what}; line {header.line} names the columns: {names}")
+    elif below and any(map(_are_numbered_alike, header.cells, below[0].cells)):
+        note(header.line, f"read as the names of the columns: {names}. If it is data, add a header.")
     elif len(below) > 1:
         stands_apart = below[0].line - header.line > below[1].line - below[0].line
-        if stands_apart or header.may_be_comment or (header.is_spaced and not below[0].is_spaced):
+        is_prose = (header.is_spaced and not below[0].is_spaced) or (header.width == 1 and " " in names)
+        if stands_apart or header.may_be_comment or is_prose:
             note(header.line, f"read as the names of the columns: {names}. If it is a title, delete it.")
+
+
+def _are_numbered_alike(one: str, other: str) -> bool:
+    """As T-1 and T-2 are. A bare number may name a column, as a year does."""
+    masked = re.sub(r"\d+", "0", one.strip())
+    return "0" in masked and not _NUMBER.fullmatch(masked) and masked == re.sub(r"\d+", "0", other.strip())
 
 
 def _is_shaped_like(header: _Row, row: _Row) -> bool:
@@ -107,7 +116,8 @@ def _to_input(row: _Row, names: list[str], header: _Row) -> Input | BadInput:
     elif len(row.cells) <= len(header.cells):
         count, remedy = row.width, f"Name column {row.width} there, or delete that line if it is a title."
     else:
-        count, remedy = row.width, f"Put double quotes around a cell that holds {row.delimiter!r}."
+        quote = f"Put double quotes around a cell that holds {row.delimiter!r}"
+        count, remedy = row.width, f"{quote}, or delete line {header.line} if it is a title."
     cells = "1 cell" if count == 1 else f"{count} cells"
     return BadInput(row.line, f"{cells}, but the header on line {header.line} has {len(names)}. {remedy}")
 

@@ -1,0 +1,57 @@
+"""Carries integers such as 64-bit ids through JSONata, whose numbers are doubles and would round them."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+_EXACT = 2**53
+_LONG_NUMBER = re.compile(rb"\d{16,}")
+_WRITTEN_DOUBLE = re.compile(r"\d\.\d+e\+\d+|\d{16,}")
+_to_json = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
+    """Each one is replaced by a double of its own, nearby and in the same order, and put back afterwards."""
+    if not (written := _LONG_NUMBER.findall(_to_json(data))):
+        return evaluate(data)
+    large: set[int] = set()
+    _mapped(data, lambda each: large.add(each) if type(each) is int and abs(each) >= _EXACT else None)
+    if not large:
+        return evaluate(data)
+    doubles = _doubles_for(large, {each.decode() for each in written})
+    integers = {double: number for number, double in doubles.items()}
+    texts = {_text_of(double): str(abs(number)) for number, double in doubles.items()}
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, str):
+            return _WRITTEN_DOUBLE.sub(lambda found: texts.get(found[0], found[0]), value)
+        return integers.get(value, value) if type(value) in (int, float) else value
+
+    stand_in = _mapped(data, lambda each: doubles.get(each, each) if type(each) is int else each)
+    return _mapped(evaluate(stand_in), restored)
+
+
+def _doubles_for(numbers: set[int], taken: set[str]) -> dict[int, float]:
+    """None reads like other digits in the data, which would be taken for it."""
+    doubles, double = {}, -math.inf
+    for number in sorted(numbers):
+        double = max(float(number), math.nextafter(double, math.inf))
+        while (text := _text_of(double)) in taken and text != str(abs(number)):
+            double = math.nextafter(double, math.inf)
+        doubles[number] = double
+    return doubles
+
+
+def _text_of(double: float) -> str:
+    """As `$string` writes it, without the sign."""
+    return repr(abs(double)) if abs(double) >= 1e21 else f"{Decimal(repr(abs(double))):.0f}"
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {change(key) or key: _mapped(each, change) for key, each in value.items()}
+    return [_mapped(each, change) for each in value] if isinstance(value, list | tuple) else change(value)

@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guildry.core.message import CLIENT, Message
+from guildry.core.state_keys import StateKeyError, state_key_of
+from guildry.spec.expressions import evaluate
+
+ID = 1234567890123456789
+NEIGHBOURS = st.integers(-600, 600).map(lambda offset: ID + offset)
+
+
+@given(st.lists(NEIGHBOURS | st.integers(-(2**80), 2**80), min_size=2, max_size=30))
+def test_integers_of_any_size_keep_their_value_their_text_and_their_order(ids):
+    data = {"ids": ids, "texts": [str(each) for each in ids]}
+    expression = """{
+        "same": $map(ids, function($id) {{"id": $id, "text": "n" & $id}}),
+        "texts": texts, "sorted": $sort(ids), "equal": ids[0] = ids[1]
+    }"""
+    assert evaluate(expression, data) == {
+        "same": [{"id": each, "text": f"n{each}"} for each in ids],
+        "texts": data["texts"],
+        "sorted": sorted(ids),
+        "equal": ids[0] == ids[1],
+    }
+
+
+def key_of(expression, **payload):
+    return state_key_of(expression, Message(sender=CLIENT, topics="t", payload=payload))
+
+
+@pytest.mark.parametrize(
+    ("expression", "key"),
+    [
+        ("payload.user", f"{ID}"),
+        ("payload.org & ':' & payload.user", f"o:{ID}"),
+        ("[payload.org, payload.user]", f'["o",{ID}]'),
+        ("payload.team ? payload.team : payload.org & '!'", "o!"),
+    ],
+)
+def test_a_state_key_is_exact(expression, key):
+    assert key_of(expression, org="o", user=ID) == key
+
+
+@pytest.mark.parametrize(
+    ("expression", "cause"),
+    [
+        ("[payload.team]", "yields nothing"),
+        ("[payload.org, payload.user]", "needs payload.user"),
+        ("payload.org & ':' & payload.user", "needs payload.user"),
+        ("org", "Did you mean payload.org"),
+    ],
+)
+def test_a_state_key_that_lacks_a_part_is_never_shared(expression, cause):
+    with pytest.raises(StateKeyError, match=cause):
+        key_of(expression, org="o")
