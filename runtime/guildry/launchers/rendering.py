@@ -16,9 +16,9 @@ from guildry.modules.errors import ModuleError
 from guildry.modules.external import MHAEnvBase
 from guildry.spec import AgentResourceSpec, AgentSpec, GuildSpec
 from guildry.spec.base import FieldError, JsonObject
+from guildry.spec.free_values import spelled_for_apply
 from guildry.spec.loading import ManifestError, Manifests
 from guildry.spec.modules import ROLE_OF_FIELD
-from guildry.spec.nulls import with_nulls_spelled
 from guildry.spec.problems import FieldPath, Problem
 from guildry.spec.resources import Resource
 from guildry.spec.routes import KEEP_FORMAT
@@ -61,7 +61,7 @@ def rendered(manifests: Manifests) -> tuple[list[JsonObject], list[str]]:
 
 def fit_for_apply(spec: GuildSpec) -> JsonObject:
     """`kubectl apply` removes nulls, so those that mean something are spelled out."""
-    fields = with_nulls_spelled(spec)
+    fields = spelled_for_apply(spec)
     for rule in fields.get("routes", {}).get("steps", ()):
         if (rule.get("transformer") or {}).get("output_format", KEEP_FORMAT) is None:
             rule["transformer"]["output_format"] = KEEP_FORMAT
@@ -83,7 +83,7 @@ class _Completer:
             ]
             if guild is not None and inline:
                 self._check_imports(guild, ("spec",), any(images) or any(each.image for each in completed))
-        return [with_nulls_spelled(agent) for agent in completed]
+        return [spelled_for_apply(agent) for agent in completed]
 
     def _complete(self, agent: AgentSpec, path: FieldPath, maybe_elsewhere: bool) -> AgentSpec:
         if agent.class_name is not None:

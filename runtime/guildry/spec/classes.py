@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 from guildry.spec.base import Expression, SpecModel
-from guildry.spec.nulls import FreeObject
+from guildry.spec.free_values import FreeObject
 
 
 class GuildTopics:

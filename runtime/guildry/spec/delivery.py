@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from guildry.spec.base import Expression, Pattern, SpecModel, Topic
-from guildry.spec.nulls import FreeObject
+from guildry.spec.free_values import FreeObject
 from guildry.spec.spending import CallCap, Caps
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from guildry.spec.base import FieldError, JsonObject, SpecModel
-from guildry.spec.nulls import FreeObject
+from guildry.spec.free_values import FreeObject
 from guildry.spec.sources import check_template
 from guildry.spec.spending import Budget, Price, RateLimit
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from guildry.spec.base import FieldError, SpecModel
-from guildry.spec.nulls import FreeList, FreeObject
+from guildry.spec.free_values import ExactList, ExactObject
 
 # Each field of `modules`, with the role of the modules that it lists.
 ROLE_OF_FIELD = {
@@ -23,8 +23,8 @@ MAX_MODULES = 256
 
 
 class Constructor(SpecModel):
-    args: FreeList = Field(default=[], description="Positional arguments.")
-    kwargs: FreeObject = Field(default={}, description="Keyword arguments.")
+    args: ExactList = Field(default=[], description="Positional arguments.")
+    kwargs: ExactObject = Field(default={}, description="Keyword arguments.")
 
 
 class BehaviourFields(SpecModel):
@@ -40,8 +40,8 @@ class ModuleSpec(BehaviourFields):
     module_id: str = Field(
         min_length=1, max_length=100, pattern=r"^[^/\\\x00-\x1f]+$", description="Unique within the agent."
     )
-    initial_state: FreeObject = Field(default={}, description="The state's fields and their first values.")
-    init_kwargs: FreeObject = Field(default={}, description="Keyword arguments of `on_init`.")
+    initial_state: ExactObject = Field(default={}, description="The state's fields and their first values.")
+    init_kwargs: ExactObject = Field(default={}, description="Keyword arguments of `on_init`.")
     tags: list[str] = Field(default=[], description="Tags of the module's card in the directory.")
     process: str | None = Field(
         default=None, min_length=1, description="Modules that name the same process share it."
@@ -113,7 +113,7 @@ class Modules(ExecutionFields, RoleFields):
 
 
 class Environment(ExecutionFields, BehaviourFields):
-    init_state: FreeObject = Field(default={}, description="The environment's first state.")
+    init_state: ExactObject = Field(default={}, description="The environment's first state.")
     stop_on_agents_term: bool = Field(
         default=False, description="Finish once all the guild's modular agents have."
     )

@@ -11,8 +11,8 @@ from guildry.spec.admission import admit
 from guildry.spec.agent import AgentResourceSpec
 from guildry.spec.base import API_VERSION, GROUP, JsonObject
 from guildry.spec.crds import MAX_GUILD_NAME_LENGTH
+from guildry.spec.free_values import values_at_risk
 from guildry.spec.guild import GuildSpec
-from guildry.spec.nulls import nulls_at_risk
 from guildry.spec.problems import Problem, closest, explain
 from guildry.spec.reading import Document
 from guildry.spec.schema import OPEN, structural_schema
@@ -147,7 +147,7 @@ def _read_spec(resource: Resource) -> list[Problem]:
     except ValidationError as error:
         problems = explain(error, spec)
     else:
-        problems = list(nulls_at_risk(spec, resource.spec))
+        problems = list(values_at_risk(spec, resource.spec))
     return [replace(problem, path=("spec", *problem.path)) for problem in problems]
 
 

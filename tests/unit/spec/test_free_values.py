@@ -1,4 +1,4 @@
-"""A null in a user's own value means the same after `kubectl apply`, which removes nulls."""
+"""A user's own value means the same after `kubectl apply`."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 from guildry.launchers.rendering import fit_for_apply
 from guildry.spec import AgentSpec, GuildSpec
+from guildry.spec.free_values import values_at_risk
 from guildry.spec.loading import load_manifests
 
 VALUE = {"a": None, "b": [{"c": None}, None]}
@@ -21,7 +22,9 @@ def guild_of(**fields):
 
 def applied(value):
     if isinstance(value, dict):
-        return {key: applied(each) for key, each in value.items() if each is not None}
+        return {key: applied(each) for key, each in sorted(value.items()) if each is not None}
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     return [applied(each) for each in value] if isinstance(value, list) else value
 
 
@@ -59,3 +62,13 @@ def test_a_null_that_is_not_spelled_gets_a_warning(tmp_path, null, warned):
 def test_a_value_without_a_spelled_null_is_not_copied():
     calls = [{"$null": 1}]
     assert AgentSpec(name="a", properties={"calls": calls}).properties["calls"] is calls
+
+
+def test_a_modules_floats_and_the_order_of_its_keys_survive_apply():
+    state = {"moves": {"up": 0.5, "down": None}, "name": "plain", "q": [0.0, 1.0]}
+    spec = GuildSpec(**guild_of(environment={"class_name": "m.E", "init_state": state}))
+    rendered = applied(fit_for_apply(spec))
+    assert repr(GuildSpec(**rendered).agents[0].environment.init_state) == repr(state)
+    assert rendered["agents"][0]["environment"]["init_state"]["name"] == "plain"
+    assert [each.path[-1] for each in values_at_risk(spec.to_dict(), spec)] == ["moves", "q"]
+    assert list(values_at_risk(rendered, spec)) == []
