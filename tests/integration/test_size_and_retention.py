@@ -159,3 +159,13 @@ async def test_a_gather_past_the_limit_fails_before_it_loads_its_items(start_gui
     )
     guild = await start_guild(guild_of(split, gather))
     assert "gathered items are over the limit" in (await guild.run({})).error.message
+
+
+async def test_old_copies_of_a_large_state_go_without_waiting_for_trimming(start_guild, monkeypatch):
+    monkeypatch.setattr("guildry.bus.blobs.READING_S", 0)
+    guild = await start_guild(guild_of(relay("keep", "in", "out", python_script=KEEP)))
+    for size in range(2**20, 2**20 + 10):
+        await guild.run({"text": "x", "times": size})
+    await guild.client.until_idle()
+    assert (await guild.store.objects.info())["state"]["bytes"] < 3 * 2**20
+    assert len((await guild.state("keep"))["text"]) == size

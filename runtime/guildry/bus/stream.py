@@ -72,6 +72,8 @@ class Stream:
             else:
                 if "error" not in answer:
                     sequence: int = answer["seq"]
+                    if large:
+                        await self.blobs.release_replaced(subject, stored)
                     return sequence
                 if answer["error"].get("err_code") == errors.WRONG_LAST_SEQUENCE:
                     # An earlier try may have been stored although its answer was lost.
