@@ -4,6 +4,10 @@ import asyncio
 
 import httpx2
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from guildry.core.records import RunEvent
 from tests.support.gateway import bearer, events_of, gateway_of
@@ -167,3 +171,45 @@ async def test_a_guild_without_exit_accepts_input_and_gives_no_chat(start_guild)
             "type"
         ] == "NoExit"
         assert len(await guild.messages("seen")) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "exit"), [("/v1/runs", ["out"]), ("/v1/runs", None), ("/v1/events", ["out"])]
+)
+async def test_a_key_that_comes_with_another_request_is_refused(start_guild, p, path, exit):
+    guild = await start_guild(chain(p) | {"exit": exit}, workers=False)
+    first = {"payload": {"n": 1}, "topic": "late"}
+    bodies = first, first, first | {"payload": {"n": 2}}, first | {"topic": "in"}
+    async with gateway_of(guild) as gateway:
+        answers = [
+            await gateway.http.post(path, json=each, headers={"Idempotency-Key": "k"}) for each in bodies
+        ]
+    assert [each.status_code for each in answers] == [202, 202, 409, 409]
+
+
+async def test_a_misspelled_topic_or_agent_is_refused(guild):
+    async with gateway_of(guild) as gateway:
+        unheard = await gateway.http.post("/v1/runs", json={"payload": {}, "topic": "midle"})
+        assert (unheard.status_code, "no agent hears 'midle'" in unheard.text) == (422, True)
+        for path in ("/v1/states", "/v1/dead-letters"):
+            answers = [await gateway.http.get(path, params={"agent": name}) for name in ("first", "frist")]
+            assert [each.status_code for each in answers] == [200, 404]
+
+
+async def test_each_webhook_has_its_own_ids(start_guild, p):
+    hooks = [{"path": f"/hooks/{name}", "id_field": "id"} for name in "ab"]
+    guild = await start_guild(chain(p) | {"gateway": {"webhooks": hooks}}, workers=False)
+    async with gateway_of(guild) as gateway:
+        answers = [await gateway.http.post(f"/hooks/{name}", json={"id": 1}) for name in "aab"]
+        answers.append(await start(gateway.http, headers={"Idempotency-Key": "1"}))
+    first, again, *others = (each.json()["run_id"] for each in answers)
+    assert first == again and len({first, *others}) == 3
+
+
+async def test_requests_make_no_spans_of_their_own(guild, monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    async with gateway_of(guild) as gateway:
+        assert (await gateway.http.get("/v1/state?agent=first&key=private")).status_code == 200
+    assert exporter.get_finished_spans() == ()

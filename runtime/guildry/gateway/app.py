@@ -46,6 +46,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
         docs_url=None,  # those pages load from a CDN
         redoc_url=None,
         redirect_slashes=False,
+        # Its own spans would hold queries, which name state keys, and there would be one for each probe.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "operation_spans": False},
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={Refusal: _refuse, HTTPException: _refuse_path},
     )

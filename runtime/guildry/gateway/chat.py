@@ -94,7 +94,7 @@ async def complete_chat(
         context = {"conversation": conversation}
         await gateway.submit(caller, run_id, payload, request.headers, context=context, overrides=overrides)
         if idempotency_key is not None:
-            await gateway.check_repeat(run_id, payload)
+            await gateway.check_repeat(run_id, payload, conversation=conversation)
 
     head = {"id": run_id, "created": int(time.time()), "model": body.model}
     headers = {"X-Run-Id": run_id}

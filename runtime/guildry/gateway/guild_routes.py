@@ -1,11 +1,15 @@
 """The guild itself: its graph and load, its state and its dead letters."""
 
+from collections.abc import AsyncIterator
+
 from starlette.responses import Response
 
+from guildry.core.message import JsonDict
 from guildry.gateway.errors import JsonResponse
 from guildry.gateway.graph import edges_of
 from guildry.gateway.routing import TheCaller, TheGateway, api_router, needs
 from guildry.gateway.schemas import DeadLetter, DeadLetterSummary, Limit, Offset, Page, Result, State, page_of
+from guildry.gateway.service import Gateway
 from guildry.runs.admin import NotFound
 
 router = api_router("guild")
@@ -52,8 +56,7 @@ async def get_guild(gateway: TheGateway) -> Response:
 @router.get("/state", response_model=State, openapi_extra=needs("read"))
 async def get_state(gateway: TheGateway, agent: str | None = None, key: str | None = None) -> Response:
     """An agent's state, by the agent's id and the value of its `state_key`; without `agent`, the guild's."""
-    if agent is not None and agent not in {each.id for each in await gateway.store.agents()}:
-        raise NotFound(f"the guild has no agent with the id {agent!r}")
+    await _require_agent(gateway, agent)
     if agent is None and key is not None:
         raise NotFound("the guild's own state has no keys; name an `agent` too")
     return JsonResponse({"agent": agent, "key": key, "state": await gateway.admin.state(agent, key)})
@@ -64,7 +67,7 @@ async def list_states(
     gateway: TheGateway, agent: str | None = None, limit: Limit = 50, cursor: Offset = "0"
 ) -> Response:
     """The agents' states, the least recently changed first."""
-    return JsonResponse(await page_of(gateway.admin.states(agent), cursor, limit))
+    return await _page_of_agent(gateway, agent, gateway.admin.states(agent), cursor, limit)
 
 
 @router.get("/dead-letters", response_model=Page[DeadLetterSummary], openapi_extra=needs("read"))
@@ -72,7 +75,7 @@ async def list_dead_letters(
     gateway: TheGateway, agent: str | None = None, limit: Limit = 50, cursor: Offset = "0"
 ) -> Response:
     """The oldest first."""
-    return JsonResponse(await page_of(gateway.admin.dead_letters(agent), cursor, limit))
+    return await _page_of_agent(gateway, agent, gateway.admin.dead_letters(agent), cursor, limit)
 
 
 @router.get("/dead-letters/{letter_id}", response_model=DeadLetter, openapi_extra=needs("read"))
@@ -95,3 +98,17 @@ async def replay_dead_letter(letter_id: str, gateway: TheGateway) -> Response:
 async def purge_dead_letter(letter_id: str, gateway: TheGateway) -> Response:
     await gateway.admin.purge(letter_id)
     return Response(status_code=204)
+
+
+async def _require_agent(gateway: Gateway, agent: str | None) -> None:
+    if agent is not None and agent not in {each.id for each in await gateway.store.agents()}:
+        raise NotFound(f"the guild has no agent with the id {agent!r}")
+
+
+async def _page_of_agent(
+    gateway: Gateway, agent: str | None, items: AsyncIterator[JsonDict], cursor: str, limit: int
+) -> Response:
+    """A removed agent may still have items."""
+    if not (page := await page_of(items, cursor, limit))["items"]:
+        await _require_agent(gateway, agent)
+    return JsonResponse(page)

@@ -74,6 +74,8 @@ async def publish_event(
     await gateway.submit(
         caller, run_id, body.payload, request.headers, body.topic, body.format, as_event=True
     )
+    if idempotency_key is not None:
+        await gateway.check_repeat(run_id, body.payload, body.topic)
     return result_response(RunResult(run_id, "accepted"))
 
 

@@ -97,6 +97,10 @@ class Gateway:
             client = await self.client()
             if topic not in (None, client.settings.entry):
                 caller.require_topic(topic or "")
+                if not (as_event or client.settings.exit is None or await self.store.listeners(topic or "")):
+                    raise Refusal(
+                        422, "InvalidRequest", f"no agent hears {topic!r}, so the run would not end"
+                    )
             await client.submit(
                 payload,
                 topic,
@@ -109,12 +113,18 @@ class Gateway:
                 as_event=as_event,
             )
 
-    async def check_repeat(self, run_id: str, payload: Any, topic: str | None = None) -> None:
+    async def check_repeat(
+        self, run_id: str, payload: Any, topic: str | None = None, conversation: str | None = None
+    ) -> None:
         """A key that comes with another request is a mistake, and the stored result would hide it."""
         async with self.promptly():
-            record = await self.store.runs.record(run_id)
-        if record and (record.input.payload != payload or topic not in (None, record.input.topics)):
-            problem = f"this Idempotency-Key started run {run_id}, with another payload or topic"
+            client = await self.client()
+            first = await client.input_of(run_id)
+        asked = payload, topic or client.settings.entry, conversation
+        if first and (first.payload, first.topics, first.session_state.get("conversation")) != asked:
+            problem = (
+                f"this Idempotency-Key started run {run_id}, with another payload, topic or conversation"
+            )
             raise Refusal(409, "KeyReused", problem)
 
     async def require_run(self, caller: Caller, run_id: str, *scopes_for_any: str) -> None:

@@ -29,7 +29,8 @@ def webhook_endpoint(gateway: Gateway, webhook: Webhook) -> Callable[[Request], 
             payload = parse_json(body, gateway.spec.limits)
             if not isinstance(payload, dict):
                 raise Refusal(422, "InvalidRequest", "the body must be a JSON object")
-            run_id = gateway.run_id_for(caller, webhook.id_field and _delivery_id(payload, webhook.id_field))
+            key = webhook.id_field and f"{webhook.path}\0{_delivery_id(payload, webhook.id_field)}"
+            run_id = gateway.run_id_for(caller, key)
             await gateway.submit(caller, run_id, payload, request.headers, webhook.topic)
         return JsonResponse({"run_id": run_id, "status": "accepted"}, 202)
 

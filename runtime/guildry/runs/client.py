@@ -13,6 +13,7 @@ import msgspec
 
 from guildry.bus import tracing
 from guildry.bus.consumers import backlog_of
+from guildry.bus.messages import read_message
 from guildry.bus.store import GuildStore
 from guildry.core.codec import check_size, encode
 from guildry.core.ids import derive_id, derive_run_id, new_run_id
@@ -22,6 +23,7 @@ from guildry.runs.endings import Endings
 from guildry.spec import GuildSettings
 from guildry.spec.topics import check_topic
 
+_EVENT = "input"  # with its run's id, gives a plain event its own
 _POLL_S = 0.05
 _CAPACITY_CHECK_S = 1.0
 # The rest of an account's quota is left for the work in flight to finish in.
@@ -110,7 +112,7 @@ class GuildClient:
         deadline = None if as_event or self.settings.exit is None else now + timeout_s
         message = Message(
             # A run's record stops a repeat. Once that is trimmed, old guards must not stop a fresh start.
-            id=derive_id(run_id, "input" if deadline is None else str(now)),
+            id=derive_id(run_id, _EVENT if deadline is None else str(now)),
             sender=CLIENT,
             topics=topic,
             topic_published_to=topic,
@@ -140,6 +142,13 @@ class GuildClient:
             else:
                 await store.runs.start(RunRecord(message, now, deadline, timeout_s))
         return run_id
+
+    async def input_of(self, run_id: str) -> Message | None:
+        """Of a run or a plain event, for as long as that is kept."""
+        if (record := await self.store.runs.record(run_id)) is not None:
+            return record.input
+        event = await self.store.messages.guarded(run_id, derive_id(run_id, _EVENT), resolve=True)
+        return read_message(event.body) if event else None
 
     async def result(self, run_id: str) -> RunResult:
         """Waits for the run's ending, and ends the run itself at its deadline if no worker does."""
