@@ -88,7 +88,7 @@ def pod_template(
     spec = {
         "containers": [main],
         "volumes": [{"name": "tmp", "emptyDir": {}}, *volumes],
-        "automountServiceAccountToken": pod.serviceAccountName is not None,
+        "automountServiceAccountToken": bool(pod.serviceAccountName),
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": math.ceil(min(grace_s, 2**31 - 1)),
         "imagePullSecrets": [{"name": name} for name in dict.fromkeys(pull_secrets)],

@@ -1,6 +1,8 @@
 """Everything that runs a guild's gateway."""
 
 import base64
+import re
+from typing import Any
 
 from guildry.spec import Guild, GuildSpec
 from guildry.spec.gateway import PORT_NAME, TOKEN_KEY, TOKEN_VARIABLE, service_name
@@ -58,7 +60,7 @@ def gateway_objects(identity: Identity, guild: GuildSpec, around: Surroundings) 
     pod = PodSettings.model_validate(
         {
             **guild.model_dump(include=_INHERITED, exclude_unset=True),
-            "env": [owner, *secrets, *(each for each in guild.env if each.name.startswith("OTEL_"))],
+            "env": [owner, *secrets, *_tracing_variables(guild)],
             "resources": _DEFAULT_RESOURCES if spec.resources is None else spec.resources,
         }
     )
@@ -76,6 +78,16 @@ def gateway_objects(identity: Identity, guild: GuildSpec, around: Surroundings) 
         identity.object(SERVICE, name, spec={"selector": identity.selector, "ports": ports}),
         *([disruption_budget(identity)] if spec.replicas > 1 else []),
     ]
+
+
+def _tracing_variables(guild: GuildSpec) -> list[Any]:
+    """With those that they refer to, which Kubernetes looks for earlier in the list."""
+    chosen, wanted = [], set()
+    for each in reversed(guild.env):
+        if each.name.startswith("OTEL_") or each.name in wanted:
+            chosen.append(each)
+            wanted.update(re.findall(r"\$\(([^)]+)\)", each.value or ""))
+    return chosen[::-1]
 
 
 def _shown(key: GuildKey, guild: GuildSpec) -> str:

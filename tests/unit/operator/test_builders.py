@@ -88,6 +88,7 @@ def test_an_agents_settings_go_over_the_guilds():
 def test_a_pod_gets_a_token_only_with_its_own_service_account():
     assert template()["spec"]["automountServiceAccountToken"] is False
     assert template(agent={"serviceAccountName": "reader"})["spec"]["automountServiceAccountToken"] is True
+    assert template(agent={"serviceAccountName": ""})["spec"]["automountServiceAccountToken"] is False
 
 
 def test_a_secret_rolls_a_pod_only_through_the_keys_it_reads():

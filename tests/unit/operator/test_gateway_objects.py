@@ -64,4 +64,7 @@ def test_the_pod_can_read_its_configuration_and_draws_the_same_graph(manifest):
 
 def test_the_gateway_gets_the_guilds_tracing_settings():
     endpoint = {"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": "http://collector:4318"}
-    assert endpoint in template(env=[endpoint])["spec"]["containers"][0]["env"]
+    headers = {"name": "OTEL_EXPORTER_OTLP_HEADERS", "value": "authorization=$(KEY)"}
+    key, other = {"name": "KEY", "value": "k"}, {"name": "OTHER", "value": "o"}
+    given = template(env=[key, other, headers, endpoint])["spec"]["containers"][0]["env"]
+    assert [each for each in given if each in (key, other, headers, endpoint)] == [key, headers, endpoint]
