@@ -142,8 +142,9 @@ def test_a_failed_run_says_why_and_can_be_resumed(tmp_path):
             kit.Hoarder("m"),
             r"state of module 'm' can't be serialized: field \"things\['files'\]\[0\]\" holds",
         ),
+        (kit.Forgetful("m", init_kwargs={"a": 1}), "Forgetful has no on_init to take its `init_kwargs`"),
     ],
-    ids=["nothing returned", "unserializable"],
+    ids=["nothing returned", "unserializable", "arguments for nothing"],
 )
 def test_a_wrong_hook_gets_a_clear_error(tmp_path, module, problem):
     with pytest.raises(ModuleError, match=problem):
@@ -185,3 +186,19 @@ def test_the_example_agent_learns_the_shortest_way(tmp_path):
     assert min(lengths[:2]) >= 20
     assert lengths[-2:] == [6, 6]
     assert snapshot(tmp_path, "grid")["serials"] == list(range(1, sum(lengths) + 1))
+
+
+def test_an_environment_waits_for_a_delayed_agent_and_resumes_as_its_snapshot_has_it(tmp_path):
+    for options in ({"agent_start_delay": 6}, {"resume": True}):
+        orchestrator = Orchestrator(tmp_path, stop_on_agents_term=True, **options)
+        orchestrator.add_environment(kit.Mine(init_state={"coin": 1, "taken": 0}), "mine", exec_duration=3)
+        orchestrator.add_agent("miner", actuators=kit.Digger("spade"))
+        orchestrator.run()
+        assert snapshot(tmp_path, "mine") == {"taken": 1}
+
+
+def test_an_attribute_that_its_own_process_would_not_get_is_refused(tmp_path):
+    diarist = kit.Diarist("diary", "one")
+    diarist.fuse = "another"
+    with pytest.raises(ModuleError, match="would lose its attribute 'fuse'"):
+        alone(tmp_path, diarist)

@@ -309,3 +309,16 @@ class Impatient(LLReasonerBase):
 class Mute(MHAEnvBase):
     def on_observe(self, state, sender_id, **kwargs):
         return state
+
+
+class Mine(MHAEnvBase):
+    def on_action(self, state, sender_id, **kwargs):
+        state["taken"] += state.pop("coin", 0)
+        return state
+
+
+class Digger(ActuatorBase):
+    def on_first(self, state):
+        self.act()
+        state.outbox.terminate_agent("dug")
+        return state

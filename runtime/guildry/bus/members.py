@@ -33,6 +33,7 @@ class Life(Struct, omit_defaults=True):
     execution: int
     launched_at: float
     ready_at: float | None = None
+    starts_at: float | None = None  # an agent's, after any delay
     receives: bool = False  # one of its modules takes messages from other agents
     stop_reason: str | None = None
     stop_after: int = 0  # the last stream sequence that its modules handle

@@ -1,13 +1,19 @@
 """`guildry run`: a guild on this machine, for as long as its inputs take."""
 
+import asyncio
+import contextlib
+
+from guildry.bus.members import completions
+from guildry.bus.store import GuildStore
 from guildry.cli import options
 from guildry.cli.batch import Batch, BatchOptions
 from guildry.cli.manifests import read_or_refuse, refuse
 from guildry.cli.source import Source
-from guildry.cli.terminal import execute, note
+from guildry.cli.terminal import SOME_FAILED, execute, note
 from guildry.core.message import RAW_JSON_FORMAT
 from guildry.local.supervisor import Supervisor, replicas_of
 from guildry.runs.client import GuildClient
+from guildry.spec import AgentSpec
 
 _LEAST_WINDOW = 256
 
@@ -27,7 +33,8 @@ def run(
 ) -> None:
     """Run a guild on this machine, and print one JSON result for each input.
 
-    With --data-dir and no input, it finishes the work that is queued there.
+    With --data-dir and no input, it finishes the work that is queued there. Modular agents need no input:
+    without any, it waits until they have finished.
     """
     if "-" in files and "-" in (input_file or ()):
         refuse("error: standard input can hold the manifest or the inputs, not both")
@@ -35,8 +42,9 @@ def run(
 
     async def main() -> int:
         wishes = BatchOptions(id_field, topic, message_format, to or (), messages, timeout)
-        source = Source(input_text or (), input_file or (), optional=data_dir is not None)
-        if source.is_absent and data_dir is not None and not data_dir.exists():
+        finishing = {agent.id for agent in manifests.guild.spec.agents if _finishes(agent)}
+        source = Source(input_text or (), input_file or (), optional=data_dir is not None or bool(finishing))
+        if source.is_absent and not finishing and data_dir is not None and not data_dir.exists():
             note(f"warning: no input is given, and {data_dir} is new, so no work is queued there")
         window = max(
             [_LEAST_WINDOW, *(2 * a.concurrency * replicas_of(a) for a in manifests.guild.spec.agents)]
@@ -44,8 +52,27 @@ def run(
         async with Supervisor(manifests, data_dir=data_dir, nats_url=nats_url) as guild:
             client = await GuildClient.open(guild.store)
             try:
+                if source.is_absent and not await guild.watch(
+                    _have_finished(guild.store, finishing, timeout)
+                ):
+                    note(f"the modular agents are still running after {timeout:g} s; not waiting any longer")
+                    return SOME_FAILED
                 return await guild.watch(Batch(client, source, wishes, window, guild.start_position).run())
             finally:
                 await client.close()
 
     execute(main)
+
+
+def _finishes(agent: AgentSpec) -> bool:
+    world = agent.environment
+    return agent.modules is not None or bool(world and (world.exec_duration or world.stop_on_agents_term))
+
+
+async def _have_finished(store: GuildStore, agent_ids: set[str], timeout_s: float | None) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while not agent_ids <= (await completions(store)).keys():
+                await asyncio.sleep(0.1)
+            return True
+    return False

@@ -69,12 +69,14 @@ def _class_recipe(
         import_roots([recipe["class_name"]])
     except CodeError as error:
         raise ModuleError(f"{name}: {error}") from None
-    if type(behaviour).__init__ is base.__init__:
-        if extra := sorted(vars(behaviour).keys() - recorded - {"_made_with"}):
+    now, made = vars(behaviour), behaviour._as_made or vars(behaviour)
+    for changed in sorted(now.keys() - recorded - {"_as_made"}):
+        if changed not in made or made[changed] is not now[changed]:
             raise ModuleError(
-                f"{name} is made anew in its own process, which would lose its attribute {extra[0]!r}. "
+                f"{name} is made anew in its own process, which would lose its attribute {changed!r}. "
                 "Pass the value to its constructor"
             )
+    if type(behaviour).__init__ is base.__init__:
         return recipe
     args, kwargs = behaviour._made_with
     what = f"the constructor's arguments of {name}"

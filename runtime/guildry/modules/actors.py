@@ -99,7 +99,10 @@ class ModuleActor(Actor):
         state.load(**{**module.initial_state, **given.get("initial_state", {}), **stored})
         before = {name: self._packed(name, value) for name, value in stored.items()} if restarted else {}
         self.hook = "on_init"
-        result = module.on_init(**{**module.init_kwargs, **given.get("init_kwargs", {})})  # type: ignore[func-returns-value]
+        arguments = {**module.init_kwargs, **given.get("init_kwargs", {})}
+        if arguments and type(module).on_init is ModuleBase.on_init:
+            raise ModuleError(f"{type(module).__name__} has no on_init to take its `init_kwargs`")
+        result = module.on_init(**arguments)  # type: ignore[func-returns-value]
         if inspect.iscoroutine(result):
             raise self._refuse_result(module, result, "")
         if restarted:
@@ -142,7 +145,7 @@ class EnvironmentActor(Actor):
         if not hasattr(world, "state"):
             raise ModuleError(f"{type(world).__name__}.__init__ must call super().__init__")
         world._context = self.context
-        world.state = stored if restarted else {**world.state, **first, **stored}
+        world.state = stored if restarted or stored else {**world.state, **first}
 
     def call(self, hook: str) -> None:
         """An environment only answers."""

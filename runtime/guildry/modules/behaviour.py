@@ -1,5 +1,6 @@
 """What modules and environments have in common."""
 
+import functools
 from typing import Any, Self
 
 from guildry.modules.context import Context
@@ -11,6 +12,20 @@ class Behaviour:
 
     _context: Context | None = None
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]
+    _as_made: dict[str, Any] | None = None  # its attributes, when its constructor had returned
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (construct := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(construct)
+        def remembering(self: Behaviour, /, *args: Any, **kwargs: Any) -> None:
+            construct(self, *args, **kwargs)
+            if type(self).__init__ is remembering:
+                self._as_made = dict(vars(self))
+
+        cls.__init__ = remembering  # type: ignore[method-assign, assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         behaviour = super().__new__(cls)

@@ -11,7 +11,7 @@ from guildry import Agent, Message
 from guildry.agents.agent import spec_of
 from guildry.testing import wrap_agent_for_testing
 from tests.support.commands import environment, guildry
-from tests.support.manual import blocks
+from tests.support.manual import blocks, commands, manifests
 from tests.support.messages import TESTER, deliver, payloads
 
 
@@ -27,6 +27,11 @@ def run_program(page, folder):
 def test_the_modules_page(tmp_path):
     run_program("modules.md", tmp_path)
     assert json.loads((tmp_path / "runs/rocket/rocket/out/rocket.clock.json").read_text()) == {"left": 0}
+
+    (tmp_path / "program.py").rename(tmp_path / "rocket.py")
+    (tmp_path / "guild.yaml").write_text(manifests("modules.md")[0])
+    ran, read = (guildry(*words[1:], cwd=tmp_path) for words in commands(*blocks("modules.md", "sh")))
+    assert (ran.status, read.lines) == (0, [{"left": 0}]), ran.stderr
 
 
 def test_the_shipping_page(tmp_path):

@@ -118,6 +118,8 @@ class Host:
         await self._until(lambda: not crew.awaited(control.Ready))
         failed_before = life.error is not None
         life.ready_at, life.error = life.ready_at or time.time(), None
+        if isinstance(spec := self._spec, Modules):
+            life.starts_at = (spec.exec_start_time or life.launched_at) + spec.start_delay
         life.receives = any(report.receives for report in crew.ready)
         await self._save_life()
         if not failed_before:
@@ -146,10 +148,10 @@ class Host:
         else:
             while not await self._until(lambda: not self._unready(), time.monotonic() + 10):
                 self._log.warning("waiting for others to be ready", agent=self._id, others=self._unready())
-            wait = 0.0
-            if isinstance(spec := self._spec, Modules):
-                wait = (spec.exec_start_time or self._life.launched_at) + spec.start_delay - time.time()
-            self._origin = time.monotonic() + max(wait, 0)
+            # An environment starts with the first agent, or a delay would use up its time.
+            starts = [life.starts_at for life in map(self._life_of, self._members) if life and life.starts_at]
+            starts_at = self._life.starts_at or min(starts, default=0.0)
+            self._origin = time.monotonic() + max(starts_at - time.time(), 0)
         self._log.info(
             "resuming" if times else "starting",
             agent=self._id,
