@@ -9,7 +9,9 @@ import pytest
 
 from guildry.agents.startup import StartupError
 from guildry.bus.connection import Bus
+from guildry.bus.consumers import consumer_info, handled_through
 from guildry.bus.errors import BusError
+from guildry.bus.names import NORMAL
 from guildry.bus.provision import backlogs, retire_agents
 from guildry.local.server import NatsServer
 from guildry.runs.client import InputRefused
@@ -157,13 +159,26 @@ async def test_a_removed_agent_gets_its_queue_back_when_it_returns(start_guild):
     spec = {"entry": "in", "exit": ["out"], "agents": [relay("a", ["in"], ["out"])]}
     guild = await start_guild(spec, workers=False)
     run_id = await guild.client.submit({"n": 1})
-    assert await backlogs(guild.store) == {"a": 1}
     assert await retire_agents(guild.store, keep=[]) == ["a"]
     assert await backlogs(guild.store) == {}
     assert [held.kind for held in await guild.held()] == ["orphaned"]
     await guild.apply(spec)
     await guild.start_workers()
     assert (await guild.client.result(run_id)).output == {"n": 1}
+
+
+async def test_a_message_that_the_server_has_yet_to_count_is_not_taken_for_handled(start_guild):
+    guild = await start_guild({"entry": "in", "agents": [relay("a", ["in"], ["out"])]}, workers=False)
+    uncounted = await consumer_info(guild.store, "a", NORMAL)
+    await guild.client.submit({}, "elsewhere")
+    assert await handled_through(guild.store, uncounted, await guild.client.position())
+    await guild.client.submit({})
+    assert not await handled_through(guild.store, uncounted, await guild.client.position())
+
+    async def counted():
+        return await backlogs(guild.store) == {"a": 1}
+
+    await eventually(counted)
 
 
 async def test_provisioning_at_rest_writes_nothing(start_guild):

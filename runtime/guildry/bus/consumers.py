@@ -1,16 +1,21 @@
 """An agent's durable consumers: one for each priority lane."""
 
+import asyncio
 import json
 
 from guildry.bus import errors
 from guildry.bus.errors import JetStreamError
 from guildry.bus.names import covers, widest
 from guildry.bus.store import GuildStore
+from guildry.bus.stream import parse_time
 from guildry.core.message import EMPTY_SPLIT_PREFIX, JsonDict
 from guildry.spec import AgentSpec
 from guildry.spec.topics import INBOX_PREFIX
 
 ACK_WAIT_S = 5.0
+
+_NEWEST = 1024
+_UNCOUNTED_S = 3.0
 
 
 def backlog_of(consumer: JsonDict) -> int:
@@ -21,9 +26,18 @@ def agent_of(consumer: JsonDict) -> str:
     return str(consumer["config"]["metadata"]["guildry.agent"])
 
 
-def handled_through(consumer: JsonDict, sequence: int) -> bool:
+async def handled_through(store: GuildStore, consumer: JsonDict, sequence: int) -> bool:
     """`sequence` must have been read before the consumer's state."""
-    return not backlog_of(consumer) or consumer["ack_floor"]["stream_seq"] >= sequence
+    if backlog_of(consumer):
+        return bool(consumer["ack_floor"]["stream_seq"] >= sequence)
+    # The server counts a message as pending a moment after it has stored it, so the newest are looked at.
+    if (after := max(consumer["delivered"]["stream_seq"], sequence - _NEWEST)) >= sequence:
+        return True
+    lately = parse_time(consumer["ts"]) - _UNCOUNTED_S
+    found = await asyncio.gather(
+        *(store.messages.stream.next(each, after) for each in stored_filters(consumer))
+    )
+    return not any(entry and entry.sequence <= sequence and entry.at > lately for entry in found)
 
 
 def filters_of(store: GuildStore, agent: AgentSpec, lane: str) -> list[str]:
@@ -88,8 +102,10 @@ def filters_in(config: JsonDict) -> list[str]:
 async def _still_needed(store: GuildStore, consumer: JsonDict, wanted: list[str]) -> dict[str, int]:
     """Removing a filter would drop the work queued under it, so it stays until that work is done."""
     dropped = [old for old in stored_filters(consumer) if not any(covers(new, old) for new in wanted)]
-    if not dropped or not backlog_of(consumer):
+    if not dropped:
         return {}
     now, earlier = await store.messages.stream.last_sequence(), retired_filters(consumer)
     cutoffs = {old: earlier.get(old, now) for old in dropped}
-    return {old: cutoff for old, cutoff in cutoffs.items() if not handled_through(consumer, cutoff)}
+    return {
+        old: cutoff for old, cutoff in cutoffs.items() if not await handled_through(store, consumer, cutoff)
+    }

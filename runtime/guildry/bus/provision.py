@@ -189,7 +189,9 @@ async def _set_queue_aside(store: GuildStore, agent_id: str, lane: str) -> None:
     pull = Pull(store, agent_id, lane, queue.put_nowait, window=32)
     await pull.start()
     try:
-        while (info := await consumer_info(store, agent_id, lane)) and not handled_through(info, cutoff):
+        while (info := await consumer_info(store, agent_id, lane)) and not await handled_through(
+            store, info, cutoff
+        ):
             if queue.empty():
                 await asyncio.sleep(0.05)
             for _ in range(queue.qsize()):

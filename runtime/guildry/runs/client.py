@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from guildry.bus import tracing
-from guildry.bus.consumers import backlog_of
+from guildry.bus.consumers import backlog_of, handled_through
 from guildry.bus.messages import read_message
 from guildry.bus.store import GuildStore
 from guildry.core.codec import check_size, encode
@@ -206,7 +206,10 @@ class GuildClient:
         """Waits until nothing is queued, being handled, or about to be retried."""
         while True:
             position = await self.position()
-            busy = any(map(backlog_of, await self.store.consumers()))
+            consumers = await self.store.consumers()
+            busy = any(map(backlog_of, consumers)) or not all(
+                await asyncio.gather(*(handled_through(self.store, each, position) for each in consumers))
+            )
             busy = busy or any([_wakes_by_itself(held) async for held in self.store.holds.list()])
             if not busy and position == await self.position():
                 return
