@@ -116,7 +116,7 @@ class IssuedAccounts(_PerNamespace):
         if self._sent_on.get(namespace) != (connection := system.generation):
             disk_bytes = self.settings.nats_quota_bytes * self.settings.nats_replicas  # NATS counts each copy
             account = self._issuer.account(namespace, disk_bytes, int(time.time()))
-            answer = from_json((await system.request("$SYS.REQ.CLAIMS.UPDATE", account.encode())).data)
+            answer = from_json(await system.request("$SYS.REQ.CLAIMS.UPDATE", account.encode()))
             if "error" in answer:
                 raise BusError(f"NATS refused the namespace's account: {answer['error'].get('description')}")
             self._sent_on[namespace] = connection

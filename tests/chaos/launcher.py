@@ -9,19 +9,18 @@ import signal
 import sys
 from pathlib import Path
 
-from guildry.bus.stream import Stream
+from guildry.bus.connection import Bus
 from guildry.spec import WorkerConfig
 from guildry.worker.main import run_worker
 
 
 def remove_the_guard():
-    put = Stream.put
+    ask = Bus.ask
 
-    async def unguarded(self, subject, body, headers, *more, **options):
-        is_message = subject.startswith("guildry.")
-        return await put(self, subject, body, "" if is_message else headers, *more, **options)
+    def unguarded(self, subject, body, headers, on_answer):
+        ask(self, subject, body, "" if subject.startswith("guildry.") else headers, on_answer)
 
-    Stream.put = unguarded
+    Bus.ask = unguarded
 
 
 def main(config_file, url, *flags):

@@ -7,6 +7,7 @@ import pytest
 
 from guildry.agents.invocation import Handler
 from guildry.bus.connection import Bus
+from guildry.bus.errors import Interrupted
 from guildry.bus.store import GuildStore
 from guildry.core.codec import from_json
 from guildry.core.updates import StateUpdate, StateUpdateFormat
@@ -40,10 +41,17 @@ class DyingBus(Bus):
     def arm(self, fatal_write, sent):
         self.fatal_write, self.sent, self.died = fatal_write, sent, asyncio.Event()
 
-    async def request(self, subject, body=b"", headers=""):
-        if not subject.startswith("$JS.API") and ".guild.=.janitor" not in subject:
-            await self._perhaps_die(lambda: Bus.request(self, subject, body, headers))
-        return await super().request(subject, body, headers)
+    def ask(self, subject, body, headers, on_answer):
+        if subject.startswith("$JS.API") or ".guild.=.janitor" in subject:
+            return super().ask(subject, body, headers, on_answer)
+        self.writes += 1
+        if self.writes < self.fatal_write:
+            super().ask(subject, body, headers, on_answer)
+        elif self.writes == self.fatal_write and self.sent:
+            super().ask(subject, body, headers, lambda _: self.died.set())
+        elif self.writes == self.fatal_write:
+            self.died.set()
+        return None
 
     def send(self, subject, body=b"", reply=""):
         if body != b"+ACK":
@@ -55,15 +63,6 @@ class DyingBus(Bus):
         if self.writes == self.fatal_write:
             self.died.set()
         return True
-
-    async def _perhaps_die(self, write):
-        self.writes += 1
-        if self.writes == self.fatal_write:
-            if self.sent:
-                await write()
-            self.died.set()
-        if self.writes >= self.fatal_write:
-            await asyncio.Future()
 
 
 async def start_worker(guild, bus, stateful, touches_guild_state):
@@ -112,3 +111,44 @@ async def test_every_crash_leaves_the_same_result(start_guild, stateful, touches
             break
     # Three outputs, the ending and the ack; a state's write and clearing; the marker and the guild's commit.
     assert fatal_write == 5 + 2 * stateful + 4 * touches_guild_state
+
+
+class Once(Handler):
+    """One output, whose commit is offered without a task that waits for it."""
+
+    async def handle(self, invocation):
+        invocation.emit({}, topic=f"out.{next(Stamping.executions)}")
+
+
+@pytest.mark.parametrize("fate", ["not sent", "answer lost", "another was first"])
+async def test_an_offer_that_fails_is_committed_once_and_a_drain_waits_for_it(start_guild, fate):
+    guild = await start_guild({"entry": "in", "agents": [{"name": "a", "subscribe": ["in"]}]}, workers=False)
+    offers = asyncio.Queue()
+
+    class Withholding(Bus):
+        withholds = True
+
+        def ask(self, subject, *request):
+            if self.withholds and subject.startswith("guildry."):
+                self.withholds = False
+                offers.put_nowait((subject, *request))
+            else:
+                super().ask(subject, *request)
+
+    bus = await Withholding.connect(guild.url)
+    store = GuildStore(bus, guild.store.namespace, guild.store.name)
+    worker = Worker(store, Once(guild.guild.worker_config(guild.guild.spec.agents[0])))
+    await worker.start()
+    await guild.client.submit({})
+    subject, body, headers, on_answer = await offers.get()
+    draining = asyncio.create_task(worker.drain())
+    if fate != "not sent":
+        await bus.request(subject, body, headers)
+    assert not draining.done()
+    on_answer(await bus.request(subject, body, headers) if fate == "another was first" else Interrupted(fate))
+    await draining
+
+    assert worker.pulls[0].answered == 1
+    assert [message.sender.name for message in await guild.messages()] == ["client", "a"]
+    await worker.close()
+    await bus.close()

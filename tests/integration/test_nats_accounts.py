@@ -37,7 +37,7 @@ class Installation:
     async def admit(self, namespace, quota=64 * MIB):
         account = self.issuer.account(namespace, quota, int(time.time()))
         async with connected(self.url(SYSTEM)) as system:
-            assert b"jwt updated" in (await system.request("$SYS.REQ.CLAIMS.UPDATE", account.encode())).data
+            assert b"jwt updated" in await system.request("$SYS.REQ.CLAIMS.UPDATE", account.encode())
         return self.url(namespace)
 
 

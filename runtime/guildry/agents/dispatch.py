@@ -58,6 +58,7 @@ class AgentHandler(Handler):
         self._matches: dict[tuple[str, bool, bool], list[_Match]] = {}
         self._essential = frozenset(spec.essential_topics)
         self._overheard = {t for t in self._essential if not any(matches(p, t) for p in spec.topics_heard)}
+        self._only_when_tagged = spec.act_only_when_tagged
         self._unhandled: set[str] = set()
         self._first_state = to_json(agent._resting_state) if agent._resting_state else None
         self._attach_predicates()
@@ -107,9 +108,9 @@ class AgentHandler(Handler):
             await self._dependencies.close()
 
     def accepts(self, message: Message) -> bool:
-        if not filters.has_tags(self._spec, message):
+        if message.to_tags and not filters.has_tags(self._spec, message):
             return False
-        if self._is_pinged(message) or self._matching(message):
+        if self._matching(message) or self._is_pinged(message):
             return True
         if not self._is_for_all_handlers(message):
             return False
@@ -136,7 +137,9 @@ class AgentHandler(Handler):
         return not any(method.marks.clz is Heartbeat for method in self._typed)
 
     def _is_for_all_handlers(self, message: Message) -> bool:
-        return message.topic_published_to not in self._overheard and filters.is_addressed(self._spec, message)
+        if message.topic_published_to in self._overheard:
+            return False
+        return not self._only_when_tagged or filters.is_addressed(self._spec, message)
 
     def _matching(self, message: Message) -> list[_Match]:
         for_all = self._is_for_all_handlers(message)

@@ -300,8 +300,10 @@ class Invocation:
 
     def _send(self, routed: Message, new_thread: bool, modify: Modifier | None) -> None:
         topics = routed.topics
-        for topic in (topics,) if isinstance(topics, str) else dict.fromkeys(topics):
-            message = replace(routed, id=self._next_id(), topic_published_to=topic)
+        is_single = isinstance(topics, str)
+        for topic in [topics] if isinstance(topics, str) else dict.fromkeys(topics):
+            message = routed if is_single else replace(routed)
+            message.id, message.topic_published_to = self._next_id(), topic
             if new_thread:
                 message.thread = [*message.thread, message.id]
             if modify is not None:
@@ -310,7 +312,7 @@ class Invocation:
                 modify(message)
             self._publishes.append(Publish.of(message))
             self.sent.append(message)
-            if self._completes_the_run(message):
+            if message.run.deadline is not None and self._completes_the_run(message):
                 self._complete(message.payload)
 
     def _next_id(self) -> str:
@@ -318,7 +320,7 @@ class Invocation:
         return f"{self.commit_id}-{self._ids}"
 
     def _completes_the_run(self, message: Message) -> bool:
-        if message.run.deadline is None or message.aftermath or message.run.caller or self._ending:
+        if message.aftermath or message.run.caller or self._ending:
             return False
         topic = message.topic_published_to
         exits = self.config.settings.exit or ()

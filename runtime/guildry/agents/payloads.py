@@ -1,7 +1,7 @@
 """Between what handlers send and receive, and a message's payload and format."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -13,6 +13,7 @@ from guildry.core.message import ERROR_FORMAT, RAW_JSON_FORMAT, JsonDict
 
 Parser = Callable[[Any], Any]
 
+_JSON_CONTAINERS = dict, list
 _TEXT_FORMATS = ("str", "builtins.str")
 
 
@@ -22,15 +23,24 @@ class MessageConstants:
 
 def dump(value: Any) -> tuple[Any, str]:
     """The payload and the format of something that a handler sends."""
-    if isinstance(value, dict | list):
+    if isinstance(value, _JSON_CONTAINERS):
         return value, RAW_JSON_FORMAT
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", by_alias=True), get_qualified_class_name(type(value))
+    if (as_model := _model_dumper(type(value))) is not None:  # type: ignore[arg-type]
+        return as_model[0](value), as_model[1]
     if isinstance(value, AgentError):
         return value.to_payload(), get_qualified_class_name(type(value))
     if isinstance(value, str):
         return value, "str"
     raise TypeError(f"a payload is a pydantic model, a dict, a list or a str, not {type(value).__name__}")
+
+
+@lru_cache(maxsize=1024)
+def _model_dumper(clz: type) -> tuple[Callable[[Any], Any], str] | None:
+    """With the format. Where `model_dump` is pydantic's own, it is skipped: it costs more than its work."""
+    if not issubclass(clz, BaseModel):
+        return None
+    dump = clz.__pydantic_serializer__.to_python if clz.model_dump is BaseModel.model_dump else clz.model_dump
+    return partial(dump, mode="json", by_alias=True), get_qualified_class_name(clz)
 
 
 def check_payload_type(clz: Any) -> None:

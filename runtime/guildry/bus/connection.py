@@ -11,6 +11,7 @@ import os
 import secrets
 import ssl
 import time
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -34,6 +35,8 @@ MOST_BYTES_ASKED = 2**24
 JWT_USER = "jwt"  # in a URL: the password is a bearer JWT
 
 _PASSING = (errors.TEMPORARILY_UNAVAILABLE, errors.STREAM_OFFLINE, errors.CONSUMER_OFFLINE)
+
+OnAnswer = Callable[[bytes | Interrupted], object]
 
 log = structlog.get_logger()
 
@@ -63,7 +66,7 @@ class Bus:
         self._reading = asyncio.Semaphore(MOST_BYTES_ASKED // LARGEST_INLINE_BYTES)
         self._inbox = f"_INBOX.{secrets.token_hex(8)}."
         self._numbers = itertools.count()
-        self._waiting: dict[str, tuple[asyncio.Future[Received], float]] = {}
+        self._waiting: dict[str, tuple[OnAnswer, float]] = {}
         self._listeners: dict[int, tuple[str, Listener]] = {0: (self._inbox + "*", self._on_reply)}
         self._subscriptions: dict[int, tuple[Wire, Subscription]] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -135,21 +138,28 @@ class Bus:
             return False
         return True
 
-    async def request(self, subject: str, body: bytes = b"", headers: str = "") -> Received:
+    def ask(self, subject: str, body: bytes, headers: str, on_answer: OnAnswer) -> None:
         """One try, now or not at all: it never waits for a connection."""
         reply = f"{self._inbox}{next(self._numbers)}"
-        answer: asyncio.Future[Received] = asyncio.get_running_loop().create_future()
-        self._waiting[reply] = answer, time.monotonic() + REQUEST_TIMEOUT_S
         try:
             self.client.write(subject, body, reply, headers)
-            message = await answer
         except nats_errors.Error as error:
-            raise Interrupted(str(error)) from error
-        finally:
-            del self._waiting[reply]
-        if message.headers and message.headers.get("Status") == "503":
-            raise Interrupted("no stream answers: the guild is gone, or JetStream is off or starting")
-        return message
+            on_answer(Interrupted(str(error)))
+        else:
+            self._waiting[reply] = on_answer, time.monotonic() + REQUEST_TIMEOUT_S
+
+    async def request(self, subject: str, body: bytes = b"", headers: str = "") -> bytes:
+        """Like `ask`."""
+        answered: asyncio.Future[bytes | Interrupted] = asyncio.get_running_loop().create_future()
+
+        def settle(answer: bytes | Interrupted) -> None:
+            if not answered.done():
+                answered.set_result(answer)
+
+        self.ask(subject, body, headers, settle)
+        if isinstance(answer := await answered, Interrupted):
+            raise answer
+        return answer
 
     async def api(self, operation: str, request: JsonDict | None = None) -> JsonDict:
         """A JetStream API call, repeated until it is answered."""
@@ -157,7 +167,7 @@ class Bus:
         for tries in itertools.count():
             await self.connected()
             try:
-                response: JsonDict = from_json((await self.request(f"$JS.API.{operation}", body)).data)
+                response: JsonDict = from_json(await self.request(f"$JS.API.{operation}", body))
             except Interrupted as interruption:
                 problem = str(interruption)
             else:
@@ -183,14 +193,16 @@ class Bus:
         return found | {"data": base64.b64decode(found.get("data", ""))}
 
     def _on_reply(self, message: Received) -> None:
-        waiting = self._waiting.get(message.subject)
-        if waiting is not None and not waiting[0].done():
-            waiting[0].set_result(message)
+        if (waiting := self._waiting.pop(message.subject, None)) is None:
+            return
+        if message.headers and message.headers.get("Status") == "503":
+            waiting[0](Interrupted("no stream answers: the guild is gone, or JetStream is off or starting"))
+        else:
+            waiting[0](message.data)
 
     def _interrupt(self, cause: str, due_by: float = float("inf")) -> None:
-        for answer, due in self._waiting.values():
-            if due <= due_by and not answer.done():
-                answer.set_exception(Interrupted(cause))
+        for reply in [reply for reply, (_, due) in self._waiting.items() if due <= due_by]:
+            self._waiting.pop(reply)[0](Interrupted(cause))
 
     async def _dial(self) -> None:
         servers = [

@@ -2,12 +2,14 @@
 
 from collections.abc import AsyncIterator
 
+from guildry.bus.connection import OnAnswer
 from guildry.bus.fence import Fence
 from guildry.bus.names import LANES, GuildNames
 from guildry.bus.stream import EVERYTHING, EXPECTED, Entry, Stream
 from guildry.core.codec import decode
 from guildry.core.message import Message
 
+_ONLY_FIRST = f"{EXPECTED}: 0\r\n{EXPECTED}-Subject: "
 _CARRYING_MESSAGES = {*LANES, *(f"{lane}i" for lane in LANES)}
 
 
@@ -26,8 +28,13 @@ class MessageLog:
     ) -> bool:
         """False if a message with this guard is already stored, on any topic."""
         subject, guard = self._names.subjects(run_id, guard_id, address)
-        headers = f"{EXPECTED}: 0\r\n{EXPECTED}-Subject: {guard}\r\n"
-        return await self.stream.put(subject, body, headers, fence) is not None
+        return await self.stream.put(subject, body, f"{_ONLY_FIRST}{guard}\r\n", fence) is not None
+
+    def offer(
+        self, run_id: str, guard_id: str, address: str, body: bytes, fence: Fence, on_answer: OnAnswer
+    ) -> bool:
+        subject, guard = self._names.subjects(run_id, guard_id, address)
+        return self.stream.offer(subject, body, f"{_ONLY_FIRST}{guard}\r\n", fence, on_answer)
 
     async def guarded(self, run_id: str, guard_id: str, resolve: bool = False) -> Entry | None:
         return await self.stream.last(self._names.of_run(run_id, guard_id), resolve)

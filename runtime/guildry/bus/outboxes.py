@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from guildry.bus.connection import OnAnswer
 from guildry.bus.fence import Fence
 from guildry.bus.ledger import Job, Step
 from guildry.bus.names import MARKER, address
@@ -54,6 +55,14 @@ class Outboxes:
             await self.recover(outbox.run_id, outbox.commit_id, fence)
         elif unfinished:
             await self._apply(outbox, outbox.effects[done:], fence)
+
+    def offer(self, outbox: Outbox, fence: Fence, on_answer: OnAnswer) -> bool:
+        """Tries the commonest commit, of one message, without a task that waits. False if it wasn't tried.
+        Whatever the answer, `commit` can follow: the guard tells whether this try was stored."""
+        target, body, done = _head(outbox)
+        return len(outbox.effects) == done and self._store.messages.offer(
+            outbox.run_id, outbox.commit_id, target, body, fence, on_answer
+        )
 
     async def recover(self, run_id: str, commit_id: str, fence: Fence | None) -> bool:
         """Whether the input was committed. If it was, what its first message carries is finished."""

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from guildry.bus import errors
@@ -42,7 +43,10 @@ class Delivery:
         self.count = int(parts[first])
         self.sequence = int(parts[first + 1])
         store = pull.store
-        self.fence = Fence(store.bus.heard_until, store.min_age_s, self._unacknowledged)
+        # Not a method of its own: that cycle would leave each delivery to the garbage collector.
+        self.fence = Fence(
+            store.bus.heard_until, store.min_age_s, partial(pull.is_unacknowledged, self.sequence)
+        )
 
     async def read(self) -> Message:
         body = self.body
@@ -54,15 +58,6 @@ class Delivery:
 
     def nak(self, delay_s: float = 0) -> None:
         self._pull.answer(self, b'-NAK {"delay":%d}' % (delay_s * 1e9) if delay_s else b"-NAK")
-
-    async def _unacknowledged(self) -> bool:
-        try:
-            info = await self._pull.store.bus.api(f"CONSUMER.INFO.{self._pull.path}")
-        except JetStreamError as error:
-            if error.code in (errors.CONSUMER_NOT_FOUND, errors.STREAM_NOT_FOUND):
-                return False
-            raise
-        return bool(info["ack_floor"]["stream_seq"] < self.sequence)
 
 
 class Pull:
@@ -106,6 +101,15 @@ class Pull:
         self.held.pop(delivery.sequence, None)
         self.answered += 1
         self._wanted.set()
+
+    async def is_unacknowledged(self, sequence: int) -> bool:
+        try:
+            info = await self._bus.api(f"CONSUMER.INFO.{self.path}")
+        except JetStreamError as error:
+            if error.code in (errors.CONSUMER_NOT_FOUND, errors.STREAM_NOT_FOUND):
+                return False
+            raise
+        return bool(info["ack_floor"]["stream_seq"] < sequence)
 
     def _on_message(self, message: Received) -> None:
         orders = self._orders

@@ -11,7 +11,7 @@ import structlog
 
 from guildry.bus import errors
 from guildry.bus.blobs import POINTER, Blobs
-from guildry.bus.connection import REQUEST_TIMEOUT_S, Bus, back_off
+from guildry.bus.connection import REQUEST_TIMEOUT_S, Bus, OnAnswer, back_off
 from guildry.bus.errors import BlobMissing, Interrupted, JetStreamError
 from guildry.bus.fence import Fence
 from guildry.bus.wire import Received
@@ -37,6 +37,10 @@ class Entry(NamedTuple):
     @property
     def at(self) -> float:
         return parse_time(self.stamp)
+
+
+def was_stored(answer: bytes | Interrupted) -> bool:
+    return isinstance(answer, bytes) and answer.startswith(b'{"stream":') and b'"error":' not in answer
 
 
 def parse_time(stamp: str) -> float:
@@ -66,7 +70,7 @@ class Stream:
             if fence is not None and time.time() > fence.until:
                 await fence.check()
             try:
-                answer = from_json((await bus.request(subject, stored, headers)).data)
+                answer = from_json(await bus.request(subject, stored, headers))
             except Interrupted as interruption:
                 problem = str(interruption)
             else:
@@ -84,6 +88,13 @@ class Stream:
                 log.warning("waiting to store a message", stream=self.name, cause=problem)
             await back_off(tries)
             tries += 1
+
+    def offer(self, subject: str, body: bytes, headers: str, fence: Fence, on_answer: OnAnswer) -> bool:
+        """A `put` that nothing waits for, tried once. False if it needs more than that, and wasn't sent."""
+        if time.time() > fence.until or (len(body) > 4096 and len(body) > self.blobs.inline_limit):
+            return False
+        self.bus.ask(subject, body, headers, on_answer)
+        return True
 
     async def last(self, subject: str, resolve: bool = True) -> Entry | None:
         return await self._get({"last_by_subj": subject}, resolve)

@@ -11,6 +11,9 @@ from msgspec import Struct
 from nats import errors
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
+from nats.protocol.parser import Parser
+
+_HEADER_FRAMING = len("NATS/1.0\r\n\r\n")
 
 log = structlog.get_logger()
 
@@ -30,6 +33,7 @@ class Wire(Client):
         super().__init__()
         self._listeners: dict[int, Listener] = {}
         self._frames = bytearray()
+        self._ps = _Reader(self)
 
     def write(self, subject: str, body: bytes, reply: str = "", headers: str = "") -> None:
         """Publishes without checking the text. `headers` is whole lines, each ending in CRLF."""
@@ -38,7 +42,7 @@ class Wire(Client):
         if (size := len(body)) > self._max_payload:
             raise errors.MaxPayloadError
         if headers:
-            skip = len(headers.encode()) + len("NATS/1.0\r\n\r\n")
+            skip = len(headers.encode()) + _HEADER_FRAMING
             head = f"HPUB {subject} {reply} {skip} {skip + size}\r\nNATS/1.0\r\n{headers}\r\n"
         else:
             head = f"PUB {subject} {reply} {size}\r\n"
@@ -68,12 +72,47 @@ class Wire(Client):
         finally:
             self._listeners.pop(subscription._id, None)
 
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
-        if (listener := self._listeners.get(sid)) is None:
-            await super()._process_msg(sid, subject, reply, data, headers)
-            return
-        try:
-            fields = await self._process_headers(headers) if headers and not reply else None
-            listener(Received(subject.decode(), reply.decode(), data, fields))
-        except Exception:  # it would end the client's read loop
-            log.exception("a message from NATS can't be read")
+
+class _Reader(Parser):
+    """Cuts messages straight out of what was read, and leaves the other frames to nats-py."""
+
+    nc: Wire
+
+    def reset(self) -> None:
+        super().reset()
+        self._unfinished = bytearray()
+        self._needed = 0
+
+    async def parse(self, data: bytes = b"") -> None:
+        if self._unfinished:
+            self._unfinished += data
+            if len(self._unfinished) < self._needed:
+                return
+            data = bytes(self._unfinished)
+        wire, listeners, at, needed = self.nc, self.nc._listeners, 0, 0
+        while (line_end := data.find(b"\r\n", at)) >= 0:
+            start = line_end + 2
+            words = data[at:line_end].decode("utf-8", "replace").split(" ")
+            if words[0] == "MSG":
+                body, reply = start, words[3] if len(words) > 4 else ""
+            elif words[0] == "HMSG":
+                body, reply = start + int(words[-2]), words[3] if len(words) > 5 else ""
+            else:
+                await super().parse(data[at:start])
+                at = start
+                continue
+            if (end := start + int(words[-1])) + 2 > len(data):
+                needed = end + 2 - at
+                break
+            at, sid = end + 2, int(words[2])
+            if (listener := listeners.get(sid)) is None:
+                await wire._process_msg(
+                    sid, words[1].encode(), reply.encode(), data[body:end], data[start:body]
+                )
+                continue
+            try:
+                headers = None if reply or body == start else await wire._process_headers(data[start:body])
+                listener(Received(words[1], reply, data[body:end], headers))
+            except Exception:  # it would end the client's read loop
+                log.exception("a message from NATS can't be read")
+        self._unfinished, self._needed = bytearray(data[at:]), needed

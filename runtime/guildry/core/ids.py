@@ -5,9 +5,13 @@ import time
 import uuid
 from hashlib import blake2b
 
+_ID_HASH = blake2b(digest_size=12)
+
 
 def derive_id(*parts: str) -> str:
-    return blake2b("\0".join(parts).encode(errors="surrogatepass"), digest_size=12).hexdigest()
+    digest = _ID_HASH.copy()  # quicker than a new one, and each hop derives an id
+    digest.update("\0".join(parts).encode("utf-8", "surrogatepass"))
+    return digest.hexdigest()
 
 
 def new_run_id() -> str:

@@ -36,6 +36,7 @@ class Executor:
         self._store = store
         self._handler = handler
         self._gate = gate
+        self._loop = asyncio.get_running_loop()
         self._agent = agent = handler.config.agent
         self.slots = Slots(agent.concurrency)
         self.paused: str | None = None
@@ -157,8 +158,11 @@ class Executor:
         await self._store.records.put(key, Counter(earlier.count + 1))
 
     async def _invoke(self, message: Message, commit_id: str, state: bytes) -> Step:
-        invocation, timeout_s = await self._loaded(message, commit_id, state), self._agent.timeout_s
-        task = invocation.task = asyncio.current_task()
+        loads, timeout_s = state or self._handler.reads_guild_state, self._agent.timeout_s
+        invocation = (
+            await self._loaded(message, commit_id, state) if loads else self.invocation(message, commit_id)
+        )
+        task = invocation.task = asyncio.current_task(self._loop)
         assert task is not None
         outer = current_host.set(invocation)
         try:

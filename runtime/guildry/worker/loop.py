@@ -10,12 +10,13 @@ import structlog
 
 from guildry.agents.invocation import Handler
 from guildry.bus.consumers import consumer_info, filters_of, retired_filters
-from guildry.bus.errors import Superseded
+from guildry.bus.errors import Interrupted, Superseded
 from guildry.bus.janitor import Janitor
 from guildry.bus.ledger import Job
 from guildry.bus.names import LANES, covers
 from guildry.bus.pull import Delivery, Pull
 from guildry.bus.store import GuildStore, state_key
+from guildry.bus.stream import was_stored
 from guildry.bus.tasks import stop_tasks
 from guildry.core.effects import Outbox
 from guildry.core.ids import derive_id
@@ -29,6 +30,7 @@ from guildry.worker.slots import Draining
 # Beyond its slots, a worker takes as many messages as it finished in the last such span, up to a limit.
 _PREFETCH_SPAN_S = 0.05
 _MOST_PREFETCHED = 256
+_DRAIN_POLL_S = 0.01
 
 log = structlog.get_logger()
 
@@ -48,7 +50,9 @@ class Worker:
         self._retired: dict[str, int] = {}
         self._subscribed = [each for lane in LANES for each in filters_of(store, agent, lane)]
         self.pulls = [Pull(store, agent.id, lane, self._receive, agent.concurrency) for lane in LANES]
-        self._work: dict[Delivery, asyncio.Task[None]] = {}
+        self._work: dict[
+            Delivery, asyncio.Task[None]
+        ] = {}  # until it is answered, which may outlast the task
         self._create_task = asyncio.get_running_loop().create_task
         self._chores: list[asyncio.Task[None]] = []
         self._busy = asyncio.Event()
@@ -81,12 +85,14 @@ class Worker:
         self.executor.slots.close()
         for pull in self.pulls:
             await pull.stop()
-        await asyncio.gather(*self._work.values(), return_exceptions=True)
+        while self._work:
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def close(self) -> None:
         for pull in self.pulls:
             await pull.stop()
-        await stop_tasks([*self._chores, *self._work.values()])
+        tasks, self._work = [*self._chores, *self._work.values()], {}
+        await stop_tasks(tasks)
 
     def _receive(self, delivery: Delivery) -> None:
         self._work[delivery] = self._create_task(self._serve(delivery))
@@ -106,9 +112,15 @@ class Worker:
                 if ahead > 8:
                     self._busy.set()
 
-    async def _serve(self, delivery: Delivery) -> None:
+    async def _serve(self, delivery: Delivery, refused: Outbox | None = None) -> None:
+        """`refused` is a commit whose offer wasn't stored, or got no answer."""
+        outboxes, offered = self._store.outboxes, False
         try:
-            await self._process(delivery)
+            if (outbox := refused or await self._process(delivery)) is not None:
+                on_answer = partial(self._on_answer, delivery, outbox)
+                if offered := refused is None and outboxes.offer(outbox, delivery.fence, on_answer):
+                    return
+                await outboxes.commit(outbox, delivery.fence)
         except (Draining, Superseded):
             delivery.nak()
         except Exception:
@@ -118,18 +130,28 @@ class Worker:
         else:
             delivery.ack()
         finally:
-            del self._work[delivery]
+            if not offered:
+                self._work.pop(delivery, None)
 
-    async def _process(self, delivery: Delivery) -> None:
+    def _on_answer(self, delivery: Delivery, outbox: Outbox, answer: bytes | Interrupted) -> None:
+        if self._work.pop(delivery, None) is None:
+            return  # the worker has been closed
+        if was_stored(answer):
+            delivery.ack()
+        else:
+            self._work[delivery] = self._create_task(self._serve(delivery, outbox))
+
+    async def _process(self, delivery: Delivery) -> Outbox | None:
+        """Commits the delivery, except that it leaves a stateless commit to its caller."""
         store, agent = self._store, self._agent
         if self._retired and self._came_after_unsubscribing(delivery):
-            return
+            return None
         message = await delivery.read()
         if message.resume is not None:
             # Its releaser may have died before deleting it, and a hold must not outlast its guard.
             await store.holds.drop(message.run_id, message.resume.held_id)
         if (message.sender.id == agent.id and not message.echo) or not self._handler.accepts(message):
-            return
+            return None
         commit_id = derive_id(message.delivery_id, agent.id)
         if self._joiner is not None and (bucket_id := self._joiner.join.bucket_of(message)) is not None:
             await self._joiner.arrive(delivery, message, commit_id, bucket_id)
@@ -139,9 +161,8 @@ class Worker:
             message.run_id, commit_id, delivery.fence
         ):
             _, effects = await self.executor.step(delivery, message, commit_id)
-            await store.outboxes.commit(
-                Outbox(commit_id, message.run_id, delivery.sequence, effects), delivery.fence
-            )
+            return Outbox(commit_id, message.run.id, delivery.sequence, effects)
+        return None
 
     async def _commit_with_state(self, delivery: Delivery, message: Message, commit_id: str) -> None:
         store, agent = self._store, self._agent
