@@ -197,6 +197,17 @@ def test_an_environment_waits_for_a_delayed_agent_and_resumes_as_its_snapshot_ha
         assert snapshot(tmp_path, "mine") == {"taken": 1}
 
 
+def test_an_environment_resumes_from_an_empty_snapshot_and_not_from_its_first_state(tmp_path):
+    (tmp_path / "mine/out").mkdir(parents=True)
+    (tmp_path / "mine/out/mine.json").write_text("{}")
+    orchestrator = Orchestrator(tmp_path, stop_on_agents_term=True, save_logs=False)
+    orchestrator.add_environment(kit.Mine(init_state={"coin": 1}), "mine", resume=True)
+    orchestrator.add_agent("demo", ll_reasoners=kit.Counter("counter", {"count": 0}, {"limit": 1}))
+    orchestrator.run()
+    assert snapshot(tmp_path, "mine") == {}
+    assert not list(tmp_path.glob("*.log"))
+
+
 def test_an_attribute_that_its_own_process_would_not_get_is_refused(tmp_path):
     diarist = kit.Diarist("diary", "one")
     diarist.fuse = "another"

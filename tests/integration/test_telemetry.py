@@ -100,13 +100,18 @@ def test_a_run_is_one_connected_trace_across_processes_a_retry_and_a_join(tmp_pa
     assert not any(b"private words" in body for body in bodies)
 
 
-def test_with_no_exporter_a_worker_imports_no_tracing():
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"OTEL_TRACES_EXPORTER": "console", "OTEL_SDK_DISABLED": "True"}],
+    ids=["unset", "disabled"],
+)
+def test_with_no_exporter_a_worker_imports_no_tracing(variables):
     program = (
         "import sys, guildry.worker.main; from guildry.bus.tracing import tracer; "
         "assert tracer() is None; assert not [name for name in sys.modules if 'opentelemetry' in name]"
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], env=environment | variables, check=True)
 
 
 async def test_a_worker_serves_its_metrics(start_guild):

@@ -32,6 +32,7 @@ class Parcel(Struct):
 
 
 class ModuleRecord(StateRecord, kw_only=True, omit_defaults=True):
+    state: Raw = Raw(b"null")  # none yet, or erased, which is not the same as an empty one
     holder: str = ""  # of the agent's lease
     execution: int = 0
     begun: bool = False

@@ -36,7 +36,8 @@ class Actor(ABC):
         self.hook = "__init__"  # the last one called, for an error's text
 
     @abstractmethod
-    def start(self, stored: dict[str, Any], restarted: bool) -> None: ...
+    def start(self, stored: dict[str, Any] | None, restarted: bool) -> None:
+        """`stored` is None if there is no commit or snapshot to go on from."""
 
     @abstractmethod
     def call(self, hook: str) -> None:
@@ -77,8 +78,8 @@ class ModuleActor(Actor):
         super().__init__(context)
         self._role, self._spec = role, spec
 
-    def start(self, stored: dict[str, Any], restarted: bool) -> None:
-        spec, context = self._spec, self.context
+    def start(self, stored: dict[str, Any] | None, restarted: bool) -> None:
+        spec, context, stored = self._spec, self.context, stored or {}
         given: dict[str, Any] = {
             "initial_state": self.read(spec.initial_state),
             "init_kwargs": self.read(spec.init_kwargs),
@@ -139,13 +140,13 @@ class EnvironmentActor(Actor):
         super().__init__(context)
         self._spec = spec
 
-    def start(self, stored: dict[str, Any], restarted: bool) -> None:
+    def start(self, stored: dict[str, Any] | None, restarted: bool) -> None:
         first = self.read(self._spec.init_state)
         self._world = world = self._build(self._spec, MHAEnvBase, init_state=first)
         if not hasattr(world, "state"):
             raise ModuleError(f"{type(world).__name__}.__init__ must call super().__init__")
         world._context = self.context
-        world.state = stored if restarted or stored else {**world.state, **first}
+        world.state = {**world.state, **first} if stored is None else stored
 
     def call(self, hook: str) -> None:
         """An environment only answers."""

@@ -69,7 +69,8 @@ class Runner:
         self.context.stop_reason = record.stop_reason
 
         def start() -> None:
-            self.actor.start(self.actor.read(record.state), record.begun)
+            stored = from_json(record.state)
+            self.actor.start(stored and self.actor.read(stored), record.begun)
             self.actor.dump()  # a field that can't be stored is better found before anything has run
 
         await self._guarded(start)
