@@ -1,0 +1,54 @@
+"""Generated bodies for the two kinds of route that the OpenAPI document doesn't list."""
+
+import asyncio
+import json
+
+import httpx2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.gateway import bearer, gateway_of
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8)
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=4), inner), max_leaves=6
+)
+OBJECTS = st.dictionaries(st.text(max_size=4), VALUES, max_size=3)
+DELIVERIES = st.fixed_dictionaries({"id": VALUES, "rest": VALUES})
+CALLS = st.fixed_dictionaries(
+    {
+        "jsonrpc": st.just("2.0"),
+        "id": st.integers() | VALUES,
+        "method": st.sampled_from(["tools/call", "tools/call", "tools/list", "initialize"]) | VALUES,
+        "params": st.fixed_dictionaries({"name": st.just("fuzzed") | VALUES, "arguments": OBJECTS | VALUES}),
+    }
+)
+
+
+@pytest.mark.parametrize(
+    ("path", "shaped"), [("/hooks/in", DELIVERIES), ("/mcp", CALLS)], ids=["hook", "mcp"]
+)
+async def test_no_body_causes_a_server_error(start_guild, path, shaped):
+    echo = {"name": "echo", "subscribe": ["in"], "publish": ["out"]}
+    gateway = {"limits": {"requests_per_s": 10_000}, "webhooks": [{"path": "/hooks/in", "id_field": "id"}]}
+    spec = {"entry": "in", "exit": ["out"], "agents": [echo], "gateway": gateway}
+    guild = await start_guild(spec, name="fuzzed")
+    headers = bearer("owner") | {
+        "Content-Type": "application/json",
+        "Accept": "application/json, text/event-stream",
+    }
+    statuses = set()
+
+    @settings(max_examples=400)
+    @given(st.one_of(shaped, shaped, VALUES).map(json.dumps) | st.binary(max_size=20))
+    def post(http, body):
+        answer = http.post(path, content=body)
+        statuses.add(answer.status_code)
+        assert answer.status_code < 500 and '"code":-32603' not in answer.text, answer.text
+
+    async with gateway_of(guild) as served:
+        with httpx2.Client(base_url=served.url, headers=headers, timeout=60, trust_env=False) as http:
+            await asyncio.to_thread(post, http)
+    assert {status // 100 for status in statuses} == {2, 4}
+    assert await guild.messages("out"), "some bodies were good enough to start a run"
