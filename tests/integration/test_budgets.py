@@ -205,6 +205,27 @@ async def test_a_handler_that_asks_something_new_in_each_replay_gets_through_a_r
     assert server.count <= 3
 
 
+async def test_calls_side_by_side_are_parked_in_whatever_order_they_come(start_guild, monkeypatch):
+    monkeypatch.setattr(rate_limits, "_SHORT_WAIT_S", 0)
+    waited_in_place = []
+
+    async def rest_until(journal, due):
+        waited_in_place.append(due > time.time())
+
+    monkeypatch.setattr("guildry.llm.journal.Journal.rest_until", rest_until)
+    p = probe(texts=["a", "b", "c"])
+    body = """
+        p.texts.reverse()
+        return {"answers": sorted(await asyncio.gather(*map(ctx.llm.chat, p.texts)))}
+    """
+    with ModelServer() as server:
+        guild = await start_guild(
+            scripted(server, p, body, provider={"rate_limit": {"requests_per_minute": 120}})
+        )
+        assert (await guild.run({})).output["answers"] == ["echo: a", "echo: b", "echo: c"]
+    assert (server.count, any(waited_in_place)) == (3, False)
+
+
 async def test_a_wait_for_a_rate_limit_does_not_repeat_the_tool_around_it(start_guild, monkeypatch):
     monkeypatch.setattr(rate_limits, "_SHORT_WAIT_S", 0)
     p = probe(mails=0)

@@ -197,9 +197,9 @@ async def test_a_finished_loop_is_not_replayed_for_a_question_that_state_has_cha
     assert (result.output, p.executed) == ({"answer": "about dogs"}, ["same"])
 
 
-async def test_a_call_whose_payload_differs_in_each_execution_is_made_once(start_guild):
+async def test_a_call_whose_payload_comes_from_once_is_made_once(start_guild):
     p = probe()
-    body = "import random\nreturn await ctx.call('double', {'n': random.random()})"
+    body = "import random\nreturn await ctx.call('double', {'n': await ctx.once('n', random.random)})"
     with ModelServer() as server:
         guild = await start_guild(scripted(server, p, body, DOUBLE))
         result = await guild.run({})
@@ -207,12 +207,46 @@ async def test_a_call_whose_payload_differs_in_each_execution_is_made_once(start
     assert result.output["parent"] == result.run_id
 
 
-async def test_a_stateful_handler_whose_calls_never_match_is_stopped(start_guild):
+async def test_a_retry_that_takes_another_branch_gets_each_calls_own_answer(start_guild):
+    p = probe(asked=[], has_failed=False)
+    flaky = "p.asked.append(payload['q'])\nassert len(p.asked) > 1\nreturn {'to': payload['q']}"
+    callee = DOUBLE | {"python_script": script(p, flaky), "max_retries": 0}
+    body = """
+        from guildry.llm.errors import CallFailed
+        try:
+            questions = [(await ctx.call("double", {"q": "first"}))["to"], "new", *"abcd"]
+        except CallFailed:
+            questions = ["fallback", *"abcd"]
+        answers = [(await ctx.call("double", {"q": each}))["to"] for each in questions[1:]]
+        if not p.has_failed:
+            p.has_failed = True
+            raise ConnectionError
+        return {"answers": answers}
+    """
+    with ModelServer() as server:
+        spec = scripted(server, p, body, callee, max_retries=1, guild={"guardrail": {"max_cycles": 3}})
+        result = await (await start_guild(spec)).run({})
+    assert result.output == {"answers": ["new", *"abcd"]}, result.error
+    assert p.asked == ["first", *"abcd", "first", "new"]
+
+
+async def test_finished_tool_calls_of_an_agent_do_not_count_as_wasted(start_guild):
+    rounds = [Reply(calls=[("double", {"n": 2 * n}), ("double", {"n": 2 * n + 1})]) for n in range(3)]
+    tool = {"agent": "double", "description": "Doubles.", "parameters": {"type": "object"}}
+    with ModelServer(*rounds, "done") as server:
+        guild = await start_guild(
+            asking(server, DOUBLE, tools=[tool], guild={"guardrail": {"max_cycles": 3}})
+        )
+        result = await guild.run({"q": "?"})
+        assert result.status == "completed", result.error
+        assert len(await events_of(guild.store, result.run_id, "call_started")) == 6
+
+
+async def test_a_handler_whose_calls_never_match_is_stopped(start_guild):
     body = "import random\nreturn await ctx.call('double', {'n': random.random()})"
     limit = {"guardrail": {"max_cycles": 3}}
     with ModelServer() as server:
-        spec = scripted(server, probe(), body, DOUBLE, parameters="payload, ctx, state", guild=limit)
-        guild = await start_guild(spec)
+        guild = await start_guild(scripted(server, probe(), body, DOUBLE, guild=limit))
         result = await guild.run({})
         assert len(await events_of(guild.store, result.run_id, "call_started")) == 3
     assert (result.error.type, "`ctx.once`" in result.error.message) == ("MaxCyclesExceeded", True)

@@ -102,6 +102,7 @@ class Holds:
             await store.runs.extend_deadline(held)
         answers = dict(message.resume.answers) if message.resume else {}
         if held.question is not None:
+            answers.pop(held.question, None)  # so that the newest is last
             answers[held.question] = answer
         woken = replace(message, resume=Resume(_wake_id(held), held.id, held.kind, held.tries, answers))
         inbox = address(INBOX_PREFIX + held.agent, message.priority < Priority.NORMAL)

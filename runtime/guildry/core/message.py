@@ -71,7 +71,7 @@ class Resume(Struct, omit_defaults=True):
     held_id: str
     reason: str  # the kind of the hold
     tries: int = 0  # failed executions so far
-    answers: JsonDict = {}  # of all the holds that this message has been through, by question
+    answers: JsonDict = {}  # of all the holds that this message has been through, by question, oldest first
 
 
 class Message(Struct, kw_only=True, omit_defaults=True):

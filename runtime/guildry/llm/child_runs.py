@@ -1,7 +1,7 @@
 """Calls another agent in a child run, and holds no worker while that runs."""
 
-import asyncio
 import time
+from itertools import takewhile
 from typing import Any
 
 from guildry.bus.store import GuildStore
@@ -12,7 +12,7 @@ from guildry.core.message import RAW_JSON_FORMAT, AgentTag, Caller, Message, Run
 from guildry.core.records import CALL, RunRecord
 from guildry.core.signals import Fatal, GuardrailExceeded, Park
 from guildry.llm.errors import CallFailed
-from guildry.llm.journal import Journal
+from guildry.llm.journal import RETRIES, Journal
 from guildry.llm.scope import overrides_of
 from guildry.spec import AgentSpec
 from guildry.spec.topics import INBOX_PREFIX
@@ -36,10 +36,9 @@ async def find_agent(store: GuildStore | None, name: str) -> AgentSpec:
 
 
 async def call_agent(journal: Journal, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
-    payload, host = from_json(to_json(payload)), journal.host
-    # Tasks may call in any order, and another message may change the state that a call follows from.
-    has_place = asyncio.current_task() is host.task and host.loaded_state is None
-    call_id = journal.next_id("call", agent, *([] if has_place else [payload]))
+    payload = from_json(to_json(payload))
+    # By payload and never by position: a replay may take another branch, and must not get another's answer.
+    call_id = _scope_of(journal) + journal.next_id("call", agent, payload)
     ending = journal.answer_to(call_id, lambda answer: answer["status"] != "completed")
     if ending is None:
         raise await _start(journal, call_id, await find_agent(journal.host.store, agent), payload, format)
@@ -51,12 +50,18 @@ async def call_agent(journal: Journal, agent: str, payload: Any, format: str = R
     raise CallFailed(f"{agent}: {error['type']}: {error['message']}", ending["run_id"], error["type"])
 
 
+def _scope_of(journal: Journal) -> str:
+    """Sets apart the calls of each tool or `once`, whose answers are not read again after it has finished."""
+    return f"{journal.idempotency_key}-call-"
+
+
 def _check_for_progress(journal: Journal, callee: AgentSpec) -> None:
     """A replay that never repeats its call never finds the answer, and would start child runs for ever."""
-    host = journal.host
-    answers = host.message.resume.answers if host.message.resume else {}
-    unread = [answers[question] for question in answers.keys() - journal.answers_read]
-    wasted = sum(isinstance(each, dict) and "run_id" in each for each in unread)
+    host, resume = journal.host, journal.host.message.resume
+    if resume is None or resume.reason in RETRIES:
+        return
+    newest_first = (each for each in reversed(resume.answers) if each.startswith(_scope_of(journal)))
+    wasted = len(list(takewhile(lambda each: each not in journal.answers_read, newest_first)))
     if wasted >= host.config.settings.guardrail.max_cycles:
         cause = f"{wasted} calls of {callee.id} went to waste, as the payload differs in each execution"
         raise GuardrailExceeded("MaxCyclesExceeded", f"{cause}. Make the part that changes in `ctx.once`")

@@ -28,6 +28,8 @@ from guildry.llm.scope import current_scope
 
 T = TypeVar("T")
 
+RETRIES = (RETRY, DEAD, ASIDE)  # the holds that follow a failure
+
 _LONGEST_EVENT_TEXT = 16_000
 
 # The id of the outside call that is under way, within which other calls are numbered.
@@ -64,7 +66,7 @@ class Journal:
         self._without_store = {} if entries is None else entries
         self._under_way: set[asyncio.Future[None]] = set()
         self._leaving: Park | Pause | None = None
-        self.used_its_turn = False  # at a rate limit
+        self.model_calls: set[str] = set()  # begun or replayed in this execution
         self.has_strayed = False  # from the execution that parked: it makes calls that that one didn't
         self.answers_read: set[str] = set()
         self.exceeded: GuardrailExceeded | None = None  # stops the run even if the handler catches it
@@ -144,7 +146,7 @@ class Journal:
         if (resume := self.host.message.resume) is None or (answer := resume.answers.get(question)) is None:
             return None
         self.answers_read.add(question)
-        return None if resume.reason in (RETRY, DEAD, ASIDE) and is_failure(answer) else answer
+        return None if resume.reason in RETRIES and is_failure(answer) else answer
 
     async def rest_until(self, due: float) -> None:
         """Waits in place, without using up the handler's `timeout_s`."""

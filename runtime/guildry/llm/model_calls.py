@@ -65,6 +65,7 @@ class ModelCall:
 
     async def run(self, listeners: list[OnText], streams: bool) -> Paid:
         journal = self._journal
+        journal.model_calls.add(self._id)
 
         async def pass_on(text: str) -> None:
             host = self._host

@@ -43,12 +43,11 @@ class RateLimiter:
     async def wait(self, call_id: str, input_tokens: int, max_tokens: int | None, in_place: bool) -> None:
         journal, host = self._journal, self._journal.host
         resume = host.message.resume
-        has_queued = resume is not None and resume.reason == RATE_LIMIT and not journal.used_its_turn
-        if resume is not None and has_queued and resume.answers.get(_PARKED_CALL, call_id) != call_id:
+        parked = resume.answers[_PARKED_CALL] if resume and resume.reason == RATE_LIMIT else None
+        if parked is not None and parked not in journal.model_calls:
             journal.has_strayed = True  # so parking again would have this call paid for again
         in_place = in_place or journal.has_strayed
-        has_queued = has_queued or host.config.agent.ordered  # which waits in place, unmarked
-        journal.used_its_turn = True
+        has_queued = call_id == parked or host.config.agent.ordered  # which waits in place, unmarked
         start, admitted = 0.0, False
 
         def book(gate: Gate) -> None:
