@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-_EXACT = 2**53
+_INEXACT = range(2**53, 10**308)
 _LONG_NUMBER = re.compile(rb"\d{16,}")
-_WRITTEN_DOUBLE = re.compile(r"\d\.\d+e\+\d+|\d{16,}")
+_NUMERALS = re.compile(r"\d[\d.e+]{4,}")
+_MOST_DIGITS = 21  # that `$string` writes without an exponent
 _to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -19,20 +20,36 @@ def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
     if not (written := _LONG_NUMBER.findall(_to_json(data))):
         return evaluate(data)
     large: set[int] = set()
-    _mapped(data, lambda each: large.add(each) if type(each) is int and abs(each) >= _EXACT else None)
+    _mapped(data, lambda each: large.add(each) if type(each) is int and abs(each) in _INEXACT else None)
     if not large:
         return evaluate(data)
-    doubles = _doubles_for(large, {each.decode() for each in written})
+    doubles = _doubles_for(large, {part for each in written for part in _long_parts(each.decode())})
     integers = {double: number for number, double in doubles.items()}
     texts = {_text_of(double): str(abs(number)) for number, double in doubles.items()}
+    lengths = sorted(set(map(len, texts)), reverse=True)
+
+    def rewritten(found: re.Match[str]) -> str:
+        """`&` may have put other digits right beside a number."""
+        numerals, at, parts = found[0], 0, []
+        while at < len(numerals):
+            starts = (numerals[at : at + length] for length in lengths)
+            part = next((each for each in starts if each in texts), numerals[at])
+            parts.append(texts.get(part, part))
+            at += len(part)
+        return "".join(parts)
 
     def restored(value: Any) -> Any:
         if isinstance(value, str):
-            return _WRITTEN_DOUBLE.sub(lambda found: texts.get(found[0], found[0]), value)
+            return _NUMERALS.sub(rewritten, value)
         return integers.get(value, value) if type(value) in (int, float) else value
 
     stand_in = _mapped(data, lambda each: doubles.get(each, each) if type(each) is int else each)
     return _mapped(evaluate(stand_in), restored)
+
+
+def _long_parts(digits: str) -> Iterator[str]:
+    for length in range(16, _MOST_DIGITS + 1):
+        yield from (digits[at : at + length] for at in range(len(digits) - length + 1))
 
 
 def _doubles_for(numbers: set[int], taken: set[str]) -> dict[int, float]:

@@ -25,6 +25,10 @@ def test_integers_of_any_size_keep_their_value_their_text_and_their_order(ids):
     }
 
 
+def test_an_integer_past_any_double_does_no_harm_where_it_is_not_used():
+    assert evaluate("$string(x)", {"x": 10**22 + 1, "y": 10**400}) == str(10**22 + 1)
+
+
 def key_of(expression, **payload):
     return state_key_of(expression, Message(sender=CLIENT, topics="t", payload=payload))
 
@@ -34,6 +38,8 @@ def key_of(expression, **payload):
     [
         ("payload.user", f"{ID}"),
         ("payload.org & ':' & payload.user", f"o:{ID}"),
+        ("payload.org & 1 & payload.user & 2", f"o1{ID}2"),
+        ("payload.user & payload.user", f"{ID}{ID}"),
         ("[payload.org, payload.user]", f'["o",{ID}]'),
         ("payload.team ? payload.team : payload.org & '!'", "o!"),
     ],
