@@ -1,10 +1,14 @@
 """Tool calls and questions that wait for a person."""
 
 import asyncio
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from guildry import Decision
+from guildry.bus.runs import run_key
+from guildry.core.records import RunRecord
 from guildry.runs import approvals
 from tests.support import order_tools
 from tests.support.commands import guildry_async
@@ -186,3 +190,16 @@ async def test_a_rejected_question_fails_its_run_and_a_retry_asks_again(start_gu
     await approvals.decide(guild.store, (await next_waiting(guild, after=first)).id, Decision.approve())
 
     assert (await guild.client.result(run_id)).output == {"n": 1}
+
+
+async def test_a_wait_keeps_the_time_that_a_restart_of_the_guild_gave_back(start_guild):
+    agent = {"name": "editor", "subscribe": ["in"], "publish": ["mid"], "role": "human"}
+    guild = await start_guild({"entry": "in", "exit": ["out"], "agents": [agent], "run_timeout_s": 600})
+    run_id, store = await guild.client.submit({}), guild.store
+    await next_waiting(guild)
+    (held,) = await guild.held("human")
+    await store.runs.restart_clocks()
+    # As if its deadline had passed while the guild was down.
+    await store.records.update(run_key("run", run_id), RunRecord, lambda run: replace(run, deadline=1))
+    await store.runs.extend_deadline(replace(held, since=time.time()))
+    assert (await store.runs.record(run_id)).deadline > time.time() + 500

@@ -170,12 +170,16 @@ class Runs:
         return outcome
 
     async def extend_deadline(self, held: Held) -> None:
+        restart = await self._records.get(_RESTART_KEY, Note)
+        restarted_at = restart.at if restart else 0
+
         def add_the_wait(record: RunRecord | None) -> RunRecord | None:
             if record is None or held.id in record.extended_by:
                 return None
             # Waits that overlap count once, so the run never has more than its whole time left.
             now = time.time()
-            deadline = min(record.deadline + now - held.since, now + record.timeout_s)
+            left_s = max(record.deadline, restarted_at + record.timeout_s) - held.since
+            deadline = now + min(left_s, record.timeout_s)
             # Thousands of a run's messages may wait side by side, and the record holds the whole input.
             if held.kind in (RATE_LIMIT, BUDGET) and record.deadline - now > 0.99 * record.timeout_s:
                 return None
