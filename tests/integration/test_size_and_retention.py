@@ -10,6 +10,7 @@ from guildry.bus.names import MARKER
 from guildry.bus.trimming import trim_objects
 from guildry.core.codec import MAX_VALUE_BYTES
 from guildry.local.server import NatsServer
+from guildry.runs.admin import GuildAdmin
 from guildry.runs.client import GuildFull, InputRefused
 from tests.support.guild import eventually
 
@@ -169,3 +170,21 @@ async def test_old_copies_of_a_large_state_go_without_waiting_for_trimming(start
     await guild.client.until_idle()
     assert (await guild.store.objects.info())["state"]["bytes"] < 3 * 2**20
     assert len((await guild.state("keep"))["text"]) == size
+
+
+async def test_a_listing_has_a_large_state_that_is_replaced_meanwhile(start_guild, monkeypatch):
+    monkeypatch.setattr("guildry.bus.blobs.READING_S", 0)
+    guild = await start_guild(
+        guild_of(relay("keep", "in", "out", python_script=KEEP, state_key="payload.key"))
+    )
+
+    async def write(*keys):
+        for key in keys:
+            await guild.run({"key": key, "text": "x", "times": 2**20})
+        await guild.client.until_idle()
+
+    await write("a", "b")
+    listing = GuildAdmin(guild.store).states()
+    assert (await anext(listing))["key"] == "a"
+    await write("b", "b")
+    assert [each["key"] async for each in listing] == ["b"]

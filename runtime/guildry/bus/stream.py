@@ -145,7 +145,8 @@ class Stream:
                     try:
                         entry = entry._replace(body=await self.blobs.resolve(entry.body))
                     except BlobMissing:
-                        continue  # trimmed meanwhile
+                        more = True  # trimmed meanwhile, or replaced by a message further on
+                        continue
                 yield entry
             if not more:
                 return
