@@ -62,6 +62,7 @@ async def test_a_waiting_retry_holds_no_slot_and_survives_its_worker(start_guild
         ("time.sleep(5)", "HandlerTimeout"),
         ("raise SystemExit(3)", "SystemExit"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt"),
+        ("raise GeneratorExit", "GeneratorExit"),
         ("raise type('Odd', (BaseException,), {})", "Odd"),
         ("raise asyncio.CancelledError", "CancelledError"),
         ("return [1]", "TypeError"),

@@ -177,9 +177,9 @@ class Executor:
             )
         except BaseExceptionGroup as group:
             raise _Failed(_signal_in(group) or group) from None
-        except GeneratorExit:
-            raise
         except BaseException as error:  # a handler's KeyboardInterrupt too: signals don't raise here
+            if asyncio.current_task(self._loop) is not task:
+                raise  # the coroutine is being closed
             if not isinstance(error, asyncio.CancelledError) or not task.cancelling():
                 raise _Failed(error) from None
             if timeout_s is not None or task in self._unlimited or task.uncancel():
