@@ -8,9 +8,13 @@ import structlog
 from structlog.typing import Processor
 
 
+def is_in_a_pod() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
 def configure_logging() -> None:
     """GUILDRY_LOG_FORMAT is `json` (the default in a pod) or `text`; GUILDRY_LOG_LEVEL defaults to `info`."""
-    default = "json" if "KUBERNETES_SERVICE_HOST" in os.environ else "text"
+    default = "json" if is_in_a_pod() else "text"
     renderer: Processor
     if os.environ.get("GUILDRY_LOG_FORMAT", default) == "json":
         renderer = structlog.processors.JSONRenderer()

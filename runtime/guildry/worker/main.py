@@ -16,7 +16,7 @@ from guildry.bus.errors import BusError
 from guildry.bus.store import GuildStore
 from guildry.bus.tasks import stop_tasks
 from guildry.spec import WorkerConfig
-from guildry.worker.logs import configure_logging
+from guildry.worker.logs import configure_logging, is_in_a_pod
 from guildry.worker.loop import Worker
 from guildry.worker.sidecar import Sidecar
 from guildry.worker.telemetry import add_metrics, add_spans
@@ -108,7 +108,8 @@ async def serve(
         if starting.cancelled():
             return
         worker = starting.result()
-        log.debug("ready", agent=config.agent.id)
+        # A pod's empty log looks like a fault, but on a laptop the line would be noise.
+        (log.info if is_in_a_pod() else log.debug)("ready", agent=config.agent.id)
         if on_ready is not None:
             on_ready()
         failing = asyncio.create_task(worker.failure())
