@@ -18,9 +18,9 @@ SYSTEM = "guildry-system"
 PATIENCE_S = 180
 
 
-def run(*command, stdin=None, check=True, timeout=PATIENCE_S + 150):
+def run(*command, stdin=None, check=True, timeout=PATIENCE_S + 150, cwd=None):
     words = [str(each) for each in command]
-    done = subprocess.run(words, input=stdin or "", capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(words, input=stdin or "", capture_output=True, text=True, timeout=timeout, cwd=cwd)
     assert done.returncode == 0 or not check, f"{' '.join(words)}\n{done.stdout}{done.stderr}"
     return done
 

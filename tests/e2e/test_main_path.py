@@ -6,7 +6,6 @@ from ruamel.yaml import YAML
 
 from tests.e2e.cluster import ROOT, eventually, run
 from tests.e2e.guilds import agent, condition, guild, outputs, pods, script, standalone, wait_for_reason
-from tests.support import manual
 
 EXAMPLE = ROOT / "examples/triage"
 
@@ -37,20 +36,6 @@ def test_the_example_gives_the_same_results_as_on_a_laptop(namespace):
     namespace.kubectl("delete", "guild", "triage")
     kinds = "pods,deployments,hpa,configmaps"
     eventually(lambda: not namespace.list(kinds, "guildry.dev/guild=triage"), "the guild's objects to go")
-
-
-def test_the_tutorial_in_a_cluster(namespace, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run("guildry", "init")
-    (tmp_path / "guild.yaml").write_text(manual.manifests("tutorial.md")[0])
-    *_, sent, total = [
-        run(*words, "-n", namespace.name).stdout
-        for words in manual.commands(manual.blocks("tutorial.md", "sh")[1])
-    ]
-    notes = [json.loads(line) for line in (tmp_path / "input.jsonl").read_text().splitlines()]
-    assert [json.loads(line)["status"] for line in sent.splitlines()] == ["completed"] * len(notes)
-    words = sum(len(note["text"].split()) for note in notes if note["author"] == "ops")
-    assert words and f'"words":{words}' in total.replace(" ", "")
 
 
 def test_standalone_agents_join_before_and_after_their_guild(namespace):

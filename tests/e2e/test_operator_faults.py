@@ -12,6 +12,7 @@ import pytest
 from guildry.local.server import NatsServer
 from tests.e2e.cluster import eventually, kubectl
 from tests.e2e.guilds import agent, guild, replicas, secret, wait_for_reason
+from tests.e2e.manual_lines import example, follow
 from tests.e2e.operator_process import OperatorProcess, Switchboard, installed_operator_stopped
 
 NOWHERE = {"nodeSelector": {"guildry.dev/no-such-node": "true"}}
@@ -183,8 +184,8 @@ def test_without_nats_nothing_scales_and_deletion_still_ends(namespace, nats):
         nats.start()
         wait_for_reason(namespace, "agent", "team-work", "Sleeping")
 
-    # With the operator gone, the command in docs/operator.md frees a guild.
+    # The operator is gone.
     namespace.kubectl("delete", "guilds", "--all", "--wait=false")
     for name in ("team", "stuck"):
-        namespace.kubectl("patch", "guild", name, "--type=merge", "-p", '{"metadata":{"finalizers":null}}')
+        follow(example("operator.md", "finalizers"), namespace, {"shout": name})
     assert not namespace.list("guilds")

@@ -16,7 +16,8 @@ from tests.e2e.cluster import (
     system,
     upgraded,
 )
-from tests.e2e.guilds import agent, condition, guild, outputs, pods, secret, wait_for_reason
+from tests.e2e.guilds import agent, condition, guild, outputs, pods, wait_for_reason
+from tests.e2e.manual_lines import example, follow
 from tests.e2e.releases import CREDENTIALS, count, counter, reinstalled, secret_values, uninstall
 
 METRICS_API = "v1beta1.external.metrics.k8s.io"
@@ -108,8 +109,7 @@ def test_tls_can_be_turned_on_under_a_running_guild(counting):
 @pytest.mark.slow
 def test_new_keys_change_every_login_and_keep_the_data(counting):
     old = secret_values(counting, CREDENTIALS)
-    system.kubectl("delete", "secret", "guildry-nats-keys")
-    system.kubectl("delete", "pods", "--selector", "app.kubernetes.io/name=guildry")
+    follow(example("tenancy.md", "delete secret"), counting)
     eventually(lambda: secret_values(counting, CREDENTIALS) != old, "new credentials")
     assert count(counting) == 2
 
@@ -145,7 +145,8 @@ def test_an_existing_nats_takes_each_namespaces_own_login(namespace):
         namespace.apply(counter())
         refused = wait_for_reason(namespace, "guild", "counter", "NatsUnavailable")
         assert not pods(namespace) and "own." in condition(refused)["message"]
-        namespace.apply(secret("guildry-nats", user="team", password=password))
+        login = {"--namespace team-a": "", "user=team-a": "user=team", "...": password}
+        follow(example("tenancy.md", "create secret"), namespace, login)
         namespace.wait_ready("guild/counter")
         assert count(namespace) == 1
         namespace.kubectl("delete", "guild", "counter")
