@@ -16,7 +16,9 @@ $(VENV)/installed: requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -r requirements.lock -e .
 	touch $@
 
+# Under PYTHONDONTWRITEBYTECODE, every worker of a test or benchmark would otherwise compile the sources anew.
 install: $(VENV)/installed ## Make .venv with the locked packages
+	@$(BIN)/python -m compileall -q runtime operator
 
 lock: | $(BIN)/uv ## Update requirements.lock after a change to pyproject.toml
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
