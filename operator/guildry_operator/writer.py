@@ -75,12 +75,6 @@ def _stamped(body: Object) -> Object:
     return body | {"metadata": body["metadata"] | {"annotations": annotations}}
 
 
-def _never_started(deployment: Object) -> bool:
-    return bool(deployment["spec"].get("paused")) and (
-        "deployment.kubernetes.io/revision" not in annotations_of(deployment)
-    )
-
-
 class Writer:
     def __init__(self, client: Client, cache: Cache[GuildKey]) -> None:
         self.client = client
@@ -103,17 +97,22 @@ class Writer:
         if live is not None and (is_terminating(live) or self._matches(kind, live, wanted)):
             return live
 
-        if kind is DEPLOYMENT and first_replicas != 1:
-            # An applied count can't be dropped later without a reset, and the default would start a pod.
-            if live is None:
-                live = await self._apply(
-                    kind, _stamped(body | {"spec": body["spec"] | {"paused": True}}), None
-                )
-            if _never_started(live):
-                await self._scale(live, first_replicas)
-        live = await self._remove_additions(kind, await self._apply(kind, wanted, live), wanted)
+        applied = wanted
+        if kind is DEPLOYMENT and live is None:
+            applied = wanted | {"spec": wanted["spec"] | {"replicas": first_replicas}}
+        elif kind is DEPLOYMENT and live is not None:
+            await self._hand_over_replicas(live)
+        live = await self._remove_additions(kind, await self._apply(kind, applied, live), wanted)
         self._settled[live["metadata"]["uid"]] = _fingerprint(live, wanted)
         return live
+
+    async def _hand_over_replicas(self, live: Object) -> None:
+        """Only a Deployment's first apply has a count. The next resets it, unless it has a second owner."""
+        metadata = {key: live["metadata"][key] for key in ("namespace", "name", "uid")}
+        count = {"replicas": live["spec"].get("replicas", 1)}
+        body = {"apiVersion": live["apiVersion"], "kind": live["kind"], "metadata": metadata, "spec": count}
+        with _unless_status(409):  # whoever has changed the count since owns it
+            await self.client.apply(DEPLOYMENT, body, force=False, manager=f"{MANAGER}-replicas")
 
     def _matches(self, kind: Kind, live: Object, wanted: Object) -> bool:
         if self._settled.get(live["metadata"]["uid"]) == _fingerprint(live, wanted):
@@ -168,14 +167,11 @@ class Writer:
         return live
 
     async def scale(self, deployment: Object, replicas: int) -> None:
+        path = DEPLOYMENT.path(namespace_of(deployment), name_of(deployment), "scale")
         with _unless_gone():
-            await self._scale(deployment, replicas)
+            await self.client.write("PATCH", path, {"spec": {"replicas": replicas}}, MERGE)
         if scaled := await self.client.get(DEPLOYMENT, namespace_of(deployment), name_of(deployment)):
             self.cache.put(DEPLOYMENT, scaled, notify=False)
-
-    async def _scale(self, deployment: Object, replicas: int) -> None:
-        path = DEPLOYMENT.path(namespace_of(deployment), name_of(deployment), "scale")
-        await self.client.write("PATCH", path, {"spec": {"replicas": replicas}}, MERGE)
 
     async def delete(self, live: Object) -> None:
         if is_terminating(live):
@@ -230,9 +226,13 @@ def _fingerprint(live: Object, wanted: Object) -> tuple[str, str]:
 
 
 @contextlib.contextmanager
-def _unless_gone() -> Iterator[None]:
+def _unless_status(status: int) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        if error.status != 404:
+        if error.status != status:
             raise
+
+
+def _unless_gone() -> contextlib.AbstractContextManager[None]:
+    return _unless_status(404)

@@ -49,9 +49,10 @@ def bursty(delay_s, **fields):
 
 
 def test_a_burst_goes_from_zero_to_the_maximum_and_back(namespace, tmp_path):
-    namespace.apply(bursty(delay_s=3))
-    wait_for_reason(namespace, "agent", "burst-work", "Sleeping")
-    namespace.wait_ready("guild/burst")
+    for delay_s in (2, 3):  # an edit before anything has scaled it keeps the count too
+        namespace.apply(bursty(delay_s=delay_s))
+        wait_for_reason(namespace, "guild", "burst", "Available")
+        wait_for_reason(namespace, "agent", "burst-work", "Sleeping")
     assert not namespace.list("pods")
     assert "Created pod" not in namespace.kubectl("get", "events"), (
         "a sleeping agent starts no pod, even briefly"

@@ -134,6 +134,6 @@ class Client:
         while self._writing:
             await asyncio.sleep(0.02)
 
-    async def apply(self, kind: Kind, body: Object, force: bool) -> Object:
+    async def apply(self, kind: Kind, body: Object, force: bool, manager: str = MANAGER) -> Object:
         path = kind.path(namespace_of(body), name_of(body))
-        return await self.write("PATCH", path, body, APPLY, force=str(force).lower())
+        return await self.write("PATCH", path, body, APPLY, force=str(force).lower(), fieldManager=manager)
