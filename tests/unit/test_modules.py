@@ -305,7 +305,7 @@ def test_none_survives_a_manifest_whose_nulls_are_removed(tmp_path):
     agent, world = map(AgentSpec.model_validate, applied(document.root.value)["spec"]["agents"])
     plain, diarist = (ModuleActor(context("m"), *each) for each in agent.modules.by_role())
     for each in (plain, diarist, world := EnvironmentActor(context(""), world.environment)):
-        each.start({}, False)
+        each.start(None, False)
     assert (plain.fields(), world.fields(), diarist._module.steps) == (fields, fields, None)
 
 
