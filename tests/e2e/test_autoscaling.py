@@ -6,6 +6,8 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.e2e.cluster import eventually, kubectl, run
 from tests.e2e.guilds import (
     COUNTING,
@@ -84,6 +86,7 @@ def test_a_burst_goes_from_zero_to_the_maximum_and_back(namespace, tmp_path):
     assert "NotFound" in run("kubectl", "get", "--raw", metric + "nobody", check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_due_timer_wakes_a_sleeping_guild(namespace):
     failing = script("raise RuntimeError('not today')")
     retrying = agent("retry", python_script=failing, max_retries=1, retry_backoff_s=15, replicas_min=0)

@@ -23,6 +23,7 @@ def test_the_tutorial(namespace, tmp_path):
     assert words and f'"words":{words}' in total.replace(" ", "")
 
 
+@pytest.mark.slow
 def test_the_operator_page(namespace):
     namespace.apply(*manual.manifests("operator.md"))
     namespace.wait_ready("guild/shout")
@@ -37,6 +38,7 @@ def test_the_operator_page(namespace):
     assert [each["metricName"] for each in eventually(backlog)] == ["guildry_agent_backlog"]
 
 
+@pytest.mark.slow
 def test_embedding_code(namespace, tmp_path):
     doubler = agent("double", "{'n': __import__('helpers').double(payload['n'])}")
     (tmp_path / "guild.yaml").write_text(json.dumps(guild("embedded", doubler)))

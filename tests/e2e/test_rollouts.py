@@ -58,6 +58,7 @@ def test_a_changed_secret_or_config_map_rolls_only_its_readers(namespace):
     assert outputs(namespace, "team", {}) == [{"a": "3", "b": "2"}]
 
 
+@pytest.mark.slow
 def test_a_long_handler_finishes_before_its_pod_goes(namespace):
     waits = "import os, time\n" + script(
         "open('/tmp/started', 'w').close()",

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.e2e.cluster import eventually, system
 from tests.e2e.guilds import agent, condition, guild, outputs, patch, pods, script, secret, wait_for_reason
 
@@ -92,6 +94,7 @@ def start_provider(namespace):
     return f"http://{namespace.get('pod', 'provider')['status']['podIP']}:8000/v1"
 
 
+@pytest.mark.slow
 def test_a_refused_key_stalls_the_agent_and_a_new_secret_heals_it(namespace):
     asking = {"name": "ask", "subscribe": ["in"], "publish": ["out"], "llm": "local/m", "prompt": "Hi"}
     providers = {"local": {"base_url": start_provider(namespace), "api_key_env": "KEY"}}

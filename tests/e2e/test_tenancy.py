@@ -75,6 +75,7 @@ def test_credentials_stay_out_of_status_and_logs(home):
     assert password.rpartition(".")[2] not in seen
 
 
+@pytest.mark.slow
 def test_agents_log_in_again_while_the_operator_is_down(home):
     before, workers = count(home), pods(home)
     system.kubectl("scale", "deployment/guildry-operator", "--replicas=0")

@@ -203,7 +203,7 @@ def test_wrong_classes_and_results_are_named():
     with pytest.raises(ModuleError, match=r"Impatient\.step returned a coroutine"):
         actor("LLReasoner", "tests.support.modules.Impatient").call("step")
     world = EnvironmentActor(context(""), Environment(class_name="tests.support.modules.Mute"))
-    world.start({}, False)
+    world.start(None, False)
     with pytest.raises(ModuleError, match=r"Mute\.on_observe returned a value of type dict"):
         world.deliver("me", "eyes", "on_observe", {})
 
