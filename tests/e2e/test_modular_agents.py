@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.e2e.cluster import ROOT, eventually, run
 
 EXAMPLE = ROOT / "examples/gridworld"
@@ -9,6 +11,7 @@ LEARNER = "guildry.dev/agent=learner"
 LENGTHS = [20, 20, 20, 20, 20, 20, 6, 6, 6]  # of a run that nothing disturbs: its dice are seeded
 
 
+@pytest.mark.slow
 def test_the_agent_learns_through_the_loss_of_its_pod_and_completes(namespace):
     def state(*owner):
         return json.loads(namespace.guildry("state", "get", *owner, "--json").stdout)

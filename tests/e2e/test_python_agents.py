@@ -44,6 +44,7 @@ def test_typed_agents_run_from_embedded_code_and_new_code_rolls_them(namespace, 
     eventually(lambda: receipt(namespace) == "6.00 CHF", "the new code")
 
 
+@pytest.mark.slow
 def test_typed_agents_run_from_a_built_image(namespace, folder):
     """The receipt needs a package from the requirements and a file that the init script made."""
     with zipfile.ZipFile(folder / "vat-1-py3-none-any.whl", "w") as wheel:
