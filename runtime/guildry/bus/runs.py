@@ -170,8 +170,7 @@ class Runs:
         return outcome
 
     async def extend_deadline(self, held: Held) -> None:
-        restart = await self._records.get(_RESTART_KEY, Note)
-        restarted_at = restart.at if restart else 0
+        restarted_at = await self._guild_restarted_at()
 
         def add_the_wait(record: RunRecord | None) -> RunRecord | None:
             if record is None or held.id in record.extended_by:
@@ -198,8 +197,12 @@ class Runs:
 
     async def clock_restarted_at(self, run_id: str) -> float:
         """By `restart_clocks` or a retry, or else 0."""
-        restart, outcome = await self._records.get(_RESTART_KEY, Note), await self.outcome(run_id)
-        return max(restart.at if restart else 0, outcome.at if outcome and outcome.status == "open" else 0)
+        restarted_at, outcome = await self._guild_restarted_at(), await self.outcome(run_id)
+        return max(restarted_at, outcome.at if outcome and outcome.status == "open" else 0)
+
+    async def _guild_restarted_at(self) -> float:
+        restart = await self._records.get(_RESTART_KEY, Note)
+        return restart.at if restart else 0
 
     async def open_joins(self, run_id: str) -> list[JoinState]:
         stored = self._records.scan(key_of("join", run_id), StateRecord, consistent=True)
