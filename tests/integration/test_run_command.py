@@ -156,6 +156,19 @@ def test_plain_events_are_all_handled_in_order_before_run_ends(tmp_path):
     assert state.lines == [{"seen": [str(n) for n in range(50)]}]
 
 
+def test_a_plain_event_that_fails_sets_the_exit_status_of_that_command_only(tmp_path):
+    def run(inputs, **settings):
+        spec = one_agent("def handle(payload): return {'r': 1 / payload['n']}", max_retries=0, **settings)
+        manifest = write_guild(tmp_path / "guild.yaml", spec | {"exit": None})
+        return guildry("run", manifest, "--data-dir", tmp_path / "data", "--input", inputs)
+
+    failed = run('[{"n": 0}, {"n": 1}]')
+    assert (failed.status, [line["status"] for line in failed.lines]) == (1, ["accepted"] * 2)
+    assert "1 message(s) failed and became dead letters" in failed.stderr
+    assert run('{"n": 1}').status == 0
+    assert run('{"n": 0}', on_failure="continue").status == 0
+
+
 @pytest.mark.parametrize(
     ("spec", "arguments", "cause"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from guildry.bus.members import completions
 from guildry.bus.store import GuildStore
@@ -11,9 +12,10 @@ from guildry.cli.manifests import read_or_refuse, refuse
 from guildry.cli.source import Source
 from guildry.cli.terminal import SOME_FAILED, execute, note
 from guildry.core.message import RAW_JSON_FORMAT
+from guildry.core.records import DEAD
 from guildry.local.supervisor import Supervisor, replicas_of
 from guildry.runs.client import GuildClient
-from guildry.spec import AgentSpec
+from guildry.spec import AgentSpec, GuildSpec
 
 _LEAST_WINDOW = 256
 
@@ -49,6 +51,7 @@ def run(
         window = max(
             [_LEAST_WINDOW, *(2 * a.concurrency * replicas_of(a) for a in manifests.guild.spec.agents)]
         )
+        began = time.time()
         async with Supervisor(manifests, data_dir=data_dir, nats_url=nats_url) as guild:
             client = await GuildClient.open(guild.store)
             try:
@@ -57,7 +60,11 @@ def run(
                 ):
                     note(f"the modular agents are still running after {timeout:g} s; not waiting any longer")
                     return SOME_FAILED
-                return await guild.watch(Batch(client, source, wishes, window, guild.start_position).run())
+                status = await guild.watch(Batch(client, source, wishes, window, guild.start_position).run())
+                if failed := await _failed_events(guild.store, manifests.guild.spec, began):
+                    note(f"{failed} message(s) failed and became dead letters")
+                    return max(status, SOME_FAILED)
+                return status
             finally:
                 await client.close()
 
@@ -67,6 +74,15 @@ def run(
 def _finishes(agent: AgentSpec) -> bool:
     world = agent.environment
     return agent.modules is not None or bool(world and (world.exec_duration or world.stop_on_agents_term))
+
+
+async def _failed_events(store: GuildStore, guild: GuildSpec, since: float) -> int:
+    """A plain event has no run to fail, so its dead letters are counted instead."""
+    if guild.exit is not None:
+        return 0
+    tolerant = {agent.id for agent in guild.agents if agent.on_failure == "continue"}
+    letters = store.holds.list(kind=DEAD)
+    return sum([held.since >= since and held.agent not in tolerant async for held in letters])
 
 
 async def _have_finished(store: GuildStore, agent_ids: set[str], timeout_s: float | None) -> bool:
