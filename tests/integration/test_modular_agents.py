@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 import urllib.request
 from pathlib import Path
 
@@ -19,10 +20,14 @@ from guildry.bus.members import lives
 from guildry.bus.module_ledger import ModuleLedger
 from guildry.bus.provision import backlogs, retire_agents
 from guildry.local.server import NatsServer
+from guildry.modules.actors import ModuleActor
+from guildry.modules.context import Context
+from guildry.modules.directory import Directory, ExternalDirectory, InternalDirectory
 from guildry.runs.admin import GuildAdmin
 from guildry.worker.main import serve
 from guildry.worker.modular.crew import Output
 from guildry.worker.modular.host import Host
+from guildry.worker.modular.runner import Runner
 from tests.support import modules as kit
 from tests.support.guild import eventually, launch
 from tests.support.ports import free_port
@@ -171,6 +176,29 @@ async def test_the_clock_stops_when_the_modules_are_halted(start_guild):
     at_the_halt = host._elapsed()
     await asyncio.sleep(0.002)
     assert host._elapsed() == at_the_halt
+
+
+@pytest.mark.parametrize(("control_frequency", "longest_s"), [(-1, 3000), (7, 7)])
+async def test_control_frequency_bounds_an_idle_sleep(start_guild, control_frequency, longest_s):
+    spec = counter(9, step_frequency=3000, control_frequency=control_frequency)
+    guild = await start_guild(spec, workers=False)
+    modules = guild.guild.spec.agents[0].modules
+    context = Context("a", "m", Directory(InternalDirectory([]), ExternalDirectory([])))
+    runner = Runner(
+        guild.store, ModuleActor(context, *next(modules.by_role())), modules, "h", asyncio.to_thread
+    )
+    await runner.open()
+    context.origin, sleeps = time.monotonic(), []
+
+    async def sleep(seconds):
+        sleeps.append(seconds)
+        runner.halt()
+
+    runner._sleep = sleep
+    await runner.run()
+    await runner._mailbox.close()
+    assert runner.steps == 1
+    assert longest_s / 2 < sleeps[0] <= longest_s
 
 
 async def test_a_commit_fails_once_another_holder_has_taken_over_and_its_outbox_is_finished(start_guild):
