@@ -10,6 +10,8 @@ import msgspec
 
 _INEXACT = range(2**53, 10**308)
 _LONG_NUMBER = re.compile(rb"\d{16,}")
+_WITH_EXPONENT = re.compile(rb"\d(?:\.\d{1,16})?e\+\d{2,3}")
+_IN_A_FRACTION = re.compile(r"\.\d*$")
 _NUMERALS = re.compile(r"\d[\d.e+]{4,}")
 _MOST_DIGITS = 21  # that `$string` writes without an exponent
 _to_json = msgspec.json.Encoder(enc_hook=str).encode
@@ -17,15 +19,16 @@ _to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
     """Each one is replaced by a double of its own, nearby and in the same order, and put back afterwards."""
-    if not (written := _LONG_NUMBER.findall(_to_json(data))):
+    if not _LONG_NUMBER.search(written := _to_json(data)):
         return evaluate(data)
     large: set[int] = set()
-    _mapped(data, lambda each: large.add(each) if type(each) is int and abs(each) in _INEXACT else None)
+    _mapped(data, lambda each: large.add(abs(each)) if type(each) is int and abs(each) in _INEXACT else None)
     if not large:
         return evaluate(data)
-    doubles = _doubles_for(large, {part for each in written for part in _long_parts(each.decode())})
+    doubles = _doubles_for(large, _Numerals(written))
+    texts = {_text_of(double): str(number) for number, double in doubles.items()}
+    doubles |= {-number: -double for number, double in doubles.items()}
     integers = {double: number for number, double in doubles.items()}
-    texts = {_text_of(double): str(abs(number)) for number, double in doubles.items()}
     lengths = sorted(set(map(len, texts)), reverse=True)
 
     def rewritten(found: re.Match[str]) -> str:
@@ -34,6 +37,8 @@ def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
         while at < len(numerals):
             starts = (numerals[at : at + length] for length in lengths)
             part = next((each for each in starts if each in texts), numerals[at])
+            if "e" in part and _IN_A_FRACTION.search(numerals, 0, at):  # as 5e+21 is in 7.5e+21
+                part = numerals[at]
             parts.append(texts.get(part, part))
             at += len(part)
         return "".join(parts)
@@ -47,25 +52,38 @@ def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
     return _mapped(evaluate(stand_in), restored)
 
 
+class _Numerals:
+    """All that reads like a large number in some JSON, also within a longer run of digits."""
+
+    def __init__(self, written: bytes) -> None:
+        runs = [each.decode() for each in _LONG_NUMBER.findall(written)]
+        self._parts = {part for run in runs if len(run) <= _MOST_DIGITS for part in _long_parts(run)}
+        self._parts.update(each.decode() for each in _WITH_EXPONENT.findall(written))
+        self._too_long_to_split = " ".join(run for run in runs if len(run) > _MOST_DIGITS)
+
+    def __contains__(self, text: str) -> bool:
+        return text in self._parts or (text.isdigit() and text in self._too_long_to_split)
+
+
 def _long_parts(digits: str) -> Iterator[str]:
     for length in range(16, _MOST_DIGITS + 1):
         yield from (digits[at : at + length] for at in range(len(digits) - length + 1))
 
 
-def _doubles_for(numbers: set[int], taken: set[str]) -> dict[int, float]:
+def _doubles_for(numbers: set[int], taken: _Numerals) -> dict[int, float]:
     """None reads like other digits in the data, which would be taken for it."""
     doubles, double = {}, -math.inf
     for number in sorted(numbers):
         double = max(float(number), math.nextafter(double, math.inf))
-        while (text := _text_of(double)) in taken and text != str(abs(number)):
+        while (text := _text_of(double)) in taken and text != str(number):
             double = math.nextafter(double, math.inf)
         doubles[number] = double
     return doubles
 
 
 def _text_of(double: float) -> str:
-    """As `$string` writes it, without the sign."""
-    return repr(abs(double)) if abs(double) >= 1e21 else f"{Decimal(repr(abs(double))):.0f}"
+    """As `$string` writes it."""
+    return repr(double) if double >= 1e21 else f"{Decimal(repr(double)):.0f}"
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -1,3 +1,7 @@
+import operator
+import random
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +14,11 @@ ID = 1234567890123456789
 NEIGHBOURS = st.integers(-600, 600).map(lambda offset: ID + offset)
 
 
-@given(st.lists(NEIGHBOURS | st.integers(-(2**80), 2**80), min_size=2, max_size=30))
+@given(
+    st.lists(
+        NEIGHBOURS | NEIGHBOURS.map(operator.neg) | st.integers(-(2**80), 2**80), min_size=2, max_size=30
+    )
+)
 def test_integers_of_any_size_keep_their_value_their_text_and_their_order(ids):
     data = {"ids": ids, "texts": [str(each) for each in ids]}
     expression = """{
@@ -27,6 +35,30 @@ def test_integers_of_any_size_keep_their_value_their_text_and_their_order(ids):
 
 def test_an_integer_past_any_double_does_no_harm_where_it_is_not_used():
     assert evaluate("$string(x)", {"x": 10**22 + 1, "y": 10**400}) == str(10**22 + 1)
+
+
+@pytest.mark.parametrize(
+    ("expression", "data", "expected"),
+    [
+        ("$string(a * 1.5)", {"a": 5 * 10**21}, "7.5e+21"),
+        ("note", {"a": 10**21, "note": "2.1e+21 or 1e+21"}, "2.1e+21 or 1e+21"),
+        ("a & ' ' & b", {"a": -(10**18 + 1), "b": 10**18 + 2}, f"-{10**18 + 1} {10**18 + 2}"),
+        ("note", {"a": 10**18 + 1, "note": f"77{10**18}77"}, f"77{10**18}77"),
+    ],
+)
+def test_a_large_integer_is_not_taken_for_another_number(expression, data, expected):
+    assert evaluate(expression, data) == expected
+
+
+def test_a_long_run_of_digits_beside_an_id_takes_little_memory():
+    data = {"id": ID, "digits": "".join(random.Random(1).choices("0123456789", k=100_000))}
+    evaluate("id", {"id": 1})  # imports and compiles
+    tracemalloc.start()
+    try:
+        assert evaluate("id", data) == ID
+        assert tracemalloc.get_traced_memory()[1] < 20 * len(data["digits"])
+    finally:
+        tracemalloc.stop()
 
 
 def key_of(expression, **payload):
