@@ -226,6 +226,23 @@ async def test_calls_side_by_side_are_parked_in_whatever_order_they_come(start_g
     assert (server.count, any(waited_in_place)) == (3, False)
 
 
+async def test_calls_side_by_side_take_one_place_in_a_rate_limits_queue(start_guild):
+    body = "await asyncio.gather(*map(ctx.llm.chat, 'abcde'))"
+    with ModelServer() as server:
+        guild = await start_guild(
+            scripted(server, probe(), body, provider={"rate_limit": {"requests_per_minute": 1}})
+        )
+        await guild.client.submit({})
+        (first,) = await eventually(lambda: guild.held("rate_limit"))
+        second_id = await guild.client.submit({})
+
+        async def second_hold():
+            return [held for held in await guild.held("rate_limit") if held.message.run_id == second_id]
+
+        (second,) = await eventually(second_hold)
+    assert (server.count, second.due - first.due) == (1, pytest.approx(60))
+
+
 async def test_a_wait_for_a_rate_limit_does_not_repeat_the_tool_around_it(start_guild, monkeypatch):
     monkeypatch.setattr(rate_limits, "_SHORT_WAIT_S", 0)
     p = probe(mails=0)

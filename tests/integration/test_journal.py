@@ -230,6 +230,44 @@ async def test_a_retry_that_takes_another_branch_gets_each_calls_own_answer(star
     assert p.asked == ["first", *"abcd", "first", "new"]
 
 
+async def test_calls_that_differ_only_in_format_get_their_own_answers(start_guild):
+    p = probe(formats=["shop.Release", "shop.Reserve"])
+    callee = DOUBLE | {"python_script": script(p, "return {'did': ctx.message.format}", "payload, ctx")}
+    body = """
+        answer = await ctx.call("double", {"id": 1}, p.formats[-1])
+        p.formats.pop()
+        assert not p.formats
+        return answer
+    """
+    with ModelServer() as server:
+        result = await (await start_guild(scripted(server, p, body, callee, max_retries=1))).run({})
+    assert result.output == {"did": "shop.Release"}, result.error
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize(("works_at", "status", "rounds"), [(2, "completed", 2), (9, "failed", 3)])
+async def test_each_retry_makes_every_failed_call_again(start_guild, ordered, works_at, status, rounds):
+    p = probe(asked=[])
+    flaky = f"""
+        p.asked.append(payload['q'])
+        assert payload['q'] == 'needed' and p.asked.count('needed') >= {works_at}
+        return {{}}
+    """
+    callee = DOUBLE | {"python_script": script(p, flaky), "max_retries": 0}
+    body = """
+        from guildry.llm.errors import CallFailed
+        try:
+            await ctx.call("double", {"q": "optional"})
+        except CallFailed:
+            pass
+        return await ctx.call("double", {"q": "needed"})
+    """
+    with ModelServer() as server:
+        spec = scripted(server, p, body, callee, max_retries=2, retry_backoff_s=0, ordered=ordered)
+        result = await (await start_guild(spec)).run({})
+    assert (result.status, p.asked) == (status, ["optional", "needed"] * rounds)
+
+
 async def test_finished_tool_calls_of_an_agent_do_not_count_as_wasted(start_guild):
     rounds = [Reply(calls=[("double", {"n": 2 * n}), ("double", {"n": 2 * n + 1})]) for n in range(3)]
     tool = {"agent": "double", "description": "Doubles.", "parameters": {"type": "object"}}

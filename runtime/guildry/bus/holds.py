@@ -18,7 +18,7 @@ from guildry.bus.tasks import stop_tasks
 from guildry.core.codec import encode
 from guildry.core.effects import Outbox, UpdateGuildState
 from guildry.core.message import Priority, Resume
-from guildry.core.records import ASIDE, DEADLINE, GUILD_STATE_AGENT, Held
+from guildry.core.records import ASIDE, DEADLINE, GUILD_STATE_AGENT, RETRIES, Held
 from guildry.core.updates import StateUpdate
 from guildry.spec.topics import INBOX_PREFIX
 
@@ -101,10 +101,13 @@ class Holds:
         if held.pauses_deadline:
             await store.runs.extend_deadline(held)
         answers = dict(message.resume.answers) if message.resume else {}
+        earlier = answers if held.kind in RETRIES or not message.resume else message.resume.before_retry
+        before_retry = [question for question in earlier if question != held.question]
         if held.question is not None:
             answers.pop(held.question, None)  # so that the newest is last
             answers[held.question] = answer
-        woken = replace(message, resume=Resume(_wake_id(held), held.id, held.kind, held.tries, answers))
+        resume = Resume(_wake_id(held), held.id, held.kind, held.tries, answers, before_retry)
+        woken = replace(message, resume=resume)
         inbox = address(INBOX_PREFIX + held.agent, message.priority < Priority.NORMAL)
 
         # The worker that takes the wake-up deletes the hold before it acknowledges.

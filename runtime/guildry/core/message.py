@@ -72,6 +72,7 @@ class Resume(Struct, omit_defaults=True):
     reason: str  # the kind of the hold
     tries: int = 0  # failed executions so far
     answers: JsonDict = {}  # of all the holds that this message has been through, by question, oldest first
+    before_retry: list[str] = []  # the questions whose answers are older than the last retry
 
 
 class Message(Struct, kw_only=True, omit_defaults=True):

@@ -20,6 +20,7 @@ HUMAN = "human"
 CALL = "call"  # for a child run
 RATE_LIMIT = "rate_limit"
 BUDGET = "budget"
+RETRIES = (RETRY, DEAD, ASIDE)  # those that follow a failure
 
 # In place of an agent, on the dead letter of a guild state update.
 GUILD_STATE_AGENT = "(guild state)"

@@ -12,7 +12,7 @@ from guildry.core.message import RAW_JSON_FORMAT, AgentTag, Caller, Message, Run
 from guildry.core.records import CALL, RunRecord
 from guildry.core.signals import Fatal, GuardrailExceeded, Park
 from guildry.llm.errors import CallFailed
-from guildry.llm.journal import RETRIES, Journal
+from guildry.llm.journal import Journal
 from guildry.llm.scope import overrides_of
 from guildry.spec import AgentSpec
 from guildry.spec.topics import INBOX_PREFIX
@@ -37,8 +37,8 @@ async def find_agent(store: GuildStore | None, name: str) -> AgentSpec:
 
 async def call_agent(journal: Journal, agent: str, payload: Any, format: str = RAW_JSON_FORMAT) -> Any:
     payload = from_json(to_json(payload))
-    # By payload and never by position: a replay may take another branch, and must not get another's answer.
-    call_id = _scope_of(journal) + journal.next_id("call", agent, payload)
+    # By content and never by position: a replay may take another branch, and must not get another's answer.
+    call_id = _scope_of(journal) + journal.next_id("call", agent, payload, format)
     ending = journal.answer_to(call_id, lambda answer: answer["status"] != "completed")
     if ending is None:
         raise await _start(journal, call_id, await find_agent(journal.host.store, agent), payload, format)
@@ -58,10 +58,11 @@ def _scope_of(journal: Journal) -> str:
 def _check_for_progress(journal: Journal, callee: AgentSpec) -> None:
     """A replay that never repeats its call never finds the answer, and would start child runs for ever."""
     host, resume = journal.host, journal.host.message.resume
-    if resume is None or resume.reason in RETRIES:
+    if resume is None:
         return
     newest_first = (each for each in reversed(resume.answers) if each.startswith(_scope_of(journal)))
-    wasted = len(list(takewhile(lambda each: each not in journal.answers_read, newest_first)))
+    accounted_for = journal.answers_read.union(resume.before_retry)
+    wasted = len(list(takewhile(lambda each: each not in accounted_for, newest_first)))
     if wasted >= host.config.settings.guardrail.max_cycles:
         cause = f"{wasted} calls of {callee.id} went to waste, as the payload differs in each execution"
         raise GuardrailExceeded("MaxCyclesExceeded", f"{cause}. Make the part that changes in `ctx.once`")

@@ -21,14 +21,12 @@ from guildry.core.codec import check_size, from_json, to_json
 from guildry.core.effects import RecordEvent
 from guildry.core.ids import derive_id
 from guildry.core.message import JsonDict
-from guildry.core.records import ASIDE, DEAD, RETRY, RunEvent
+from guildry.core.records import RunEvent
 from guildry.core.signals import Fatal, GuardrailExceeded, Park, Pause
 from guildry.llm.host import Host
 from guildry.llm.scope import current_scope
 
 T = TypeVar("T")
-
-RETRIES = (RETRY, DEAD, ASIDE)  # the holds that follow a failure
 
 _LONGEST_EVENT_TEXT = 16_000
 
@@ -68,6 +66,7 @@ class Journal:
         self._leaving: Park | Pause | None = None
         self.model_calls: set[str] = set()  # begun or replayed in this execution
         self.has_strayed = False  # from the execution that parked: it makes calls that that one didn't
+        self.turn: Park | None = None  # at a rate limit: one, as the calls beside it wake with it
         self.answers_read: set[str] = set()
         self.exceeded: GuardrailExceeded | None = None  # stops the run even if the handler catches it
 
@@ -146,7 +145,7 @@ class Journal:
         if (resume := self.host.message.resume) is None or (answer := resume.answers.get(question)) is None:
             return None
         self.answers_read.add(question)
-        return None if resume.reason in RETRIES and is_failure(answer) else answer
+        return None if question in resume.before_retry and is_failure(answer) else answer
 
     async def rest_until(self, due: float) -> None:
         """Waits in place, without using up the handler's `timeout_s`."""

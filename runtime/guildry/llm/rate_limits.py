@@ -60,13 +60,15 @@ class RateLimiter:
             if admitted:
                 start = max(now, gate.opens_at)
                 gate.opens_at = start + self._booked_s
-            else:
+            elif journal.turn is None:
                 start = max(gate.opens_at, gate.queue_ends)
                 gate.queue_ends = start + self._booked_s
 
         await self._change(book)
         if not admitted:
-            raise Park(RATE_LIMIT, _PARKED_CALL, start, call_id, pauses_deadline=True)
+            if journal.turn is None:
+                journal.turn = Park(RATE_LIMIT, _PARKED_CALL, start, call_id, pauses_deadline=True)
+            raise journal.turn
         await journal.rest_until(start)
 
     async def settle(self, input_tokens: int, output_tokens: int) -> None:

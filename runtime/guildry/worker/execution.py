@@ -5,6 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from guildry.agents.invocation import Handler, Invocation
 from guildry.bus.bucket import key_of
 from guildry.bus.ledger import Step
@@ -70,11 +72,11 @@ class Executor:
             except _Failed as failed:
                 error = failed.error
             # Handlers may change the payload in place, and a hold must keep what was sent.
-            message = await delivery.read()
+            message = replace(await delivery.read(), resume=message.resume)
             invocation = self.invocation(message, commit_id)
             if isinstance(error, Park):
                 if not (self._agent.ordered and error.kind in (RATE_LIMIT, BUDGET)):
-                    return state, failures.parked(invocation, error)
+                    return state, failures.parked(invocation, error, tries)
                 await self.slots.rest((error.due or 0) - time.time())
                 continue
             if isinstance(error, GuardrailExceeded):
@@ -90,6 +92,8 @@ class Executor:
             if not self._agent.ordered:
                 return state, failures.retried(invocation, error, tries, wait_s)
             await self.slots.rest(wait_s)  # leaving the queue would let later messages overtake
+            if resume := message.resume:
+                message.resume = replace(resume, before_retry=list(resume.answers))
 
     async def divert(self, delivery: Delivery, message: Message, commit_id: str) -> list[Effect] | None:
         """The effects that stand in for handling a message whose run has failed or was cancelled."""

@@ -66,10 +66,11 @@ def hold(invocation: Invocation, kind: str, **fields: Any) -> Hold:
     )
 
 
-def parked(invocation: Invocation, park: Park) -> list[Effect]:
+def parked(invocation: Invocation, park: Park, tries: int) -> list[Effect]:
     held = hold(
         invocation,
         park.kind,
+        tries=tries,
         question=park.question,
         due=park.due,
         answer_when_due=park.answer_when_due,

@@ -43,6 +43,7 @@ def spec(model_url, fixed):
         return {"name": name, "subscribe": heard, "publish": sent, **script, **fields}
 
     count = "state['n'] = state.get('n', 0) + 1; return {'n': state['n']}"
+    call = "async def handle(payload, ctx):\n    return await ctx.call('callee', {'q': 1})"
     tool = {
         "name": "refund",
         "function": "tests.integration.compatibility.sample.refund",
@@ -66,6 +67,8 @@ def spec(model_url, fixed):
             agent("right", ["join"], ["right"]),
             agent("join", ["left", "right"], ["out"], aggregate={"timeout_s": CENTURY_S}),
             agent("ask", ["ask"], ["out"], llm="local/small", prompt="{{ payload.q }}", tools=[tool]),
+            agent("caller", ["call"], ["out"], python_script=call),
+            agent("callee", ["unused"], [], count),
             {"name": "modular", "modules": {"ll_reasoners": [counter], "step_frequency": 0.01}},
         ],
     }
@@ -84,12 +87,14 @@ async def steps_made(guild):
 
 async def record(url, model_url):
     async with launch(url, spec(model_url, fixed=False), NAME, workers=False, code_dirs=[ROOT]) as guild:
-        await guild.start_workers("count", "split", "check", "gather", "left", "join", "ask")
+        await guild.start_workers("count", "split", "check", "gather", "left", "join", "ask", "caller")
         await guild.run({"key": "日本 a.b"}, run_id="counted")
         await guild.run({"key": "large", "text": LARGE}, run_id="large")
         await guild.run({"items": [1, 2]}, topic="split", run_id="failed")
         await guild.client.submit({"n": 1}, topic="join", run_id="joining")
         await guild.client.submit({"q": "Refund me"}, topic="ask", run_id="parked")
+        await guild.client.submit({}, topic="call", run_id="calling")
+        await eventually(lambda: guild.held("call"))
         await eventually(lambda: approvals.pending(guild.store))
         await eventually(lambda: guild.held("join_timeout"))
         await guild.start_workers("modular")
