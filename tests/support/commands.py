@@ -12,6 +12,10 @@ import psutil
 from ruamel.yaml import YAML
 
 GUILDRY = [sys.executable, "-m", "guildry"]
+NOT_INHERITED = {
+    "PYTHONDONTWRITEBYTECODE",  # an installed package has bytecode, and compiling costs as much as the rest
+    "KUBERNETES_SERVICE_HOST",  # if the tests run in a pod, its cluster is not theirs
+}
 
 
 @dataclass
@@ -26,10 +30,7 @@ class Finished:
 
 
 def environment(more=None):
-    """With bytecode cached, as it is for an installed package: compiling costs as much as the rest."""
-    return {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | (
-        more or {}
-    )
+    return {name: value for name, value in os.environ.items() if name not in NOT_INHERITED} | (more or {})
 
 
 def guildry(*arguments, stdin=b"", env=None, cwd=None):
