@@ -268,6 +268,28 @@ async def test_each_retry_makes_every_failed_call_again(start_guild, ordered, wo
     assert (result.status, p.asked) == (status, ["optional", "needed"] * rounds)
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_a_change_to_a_calls_result_is_not_replayed_as_its_answer(start_guild, ordered):
+    p = probe(asked=[], tries=0)
+    callee = DOUBLE | {"python_script": script(p, "p.asked.append(payload); return {'total': 100}")}
+    body = """
+        quote = await ctx.call("double", {})
+        quote["total"] += 10
+        quote["not JSON"] = object()
+        await ctx.llm.chat(f"Explain {quote['total']}")
+        receipt = await ctx.call("double", {"charge": quote["total"]})
+        receipt["total"] += 1
+        p.tries += 1
+        assert p.tries == 3
+        return {"totals": [quote["total"], receipt["total"]]}
+    """
+    with ModelServer() as server:
+        spec = scripted(server, p, body, callee, max_retries=2, retry_backoff_s=0, ordered=ordered)
+        result = await (await start_guild(spec)).run({})
+    assert result.output == {"totals": [110, 101]}, result.error
+    assert (p.asked, server.count) == ([{}, {"charge": 110}], 1)
+
+
 async def test_finished_tool_calls_of_an_agent_do_not_count_as_wasted(start_guild):
     rounds = [Reply(calls=[("double", {"n": 2 * n}), ("double", {"n": 2 * n + 1})]) for n in range(3)]
     tool = {"agent": "double", "description": "Doubles.", "parameters": {"type": "object"}}

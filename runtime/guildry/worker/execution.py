@@ -71,8 +71,7 @@ class Executor:
                 return await self._execute(delivery, message, commit_id, state)
             except _Failed as failed:
                 error = failed.error
-            # Handlers may change the payload in place, and a hold must keep what was sent.
-            message = replace(await delivery.read(), resume=message.resume)
+            message = await _unspoilt(delivery, tries)
             invocation = self.invocation(message, commit_id)
             if isinstance(error, Park):
                 if not (self._agent.ordered and error.kind in (RATE_LIMIT, BUDGET)):
@@ -92,8 +91,7 @@ class Executor:
             if not self._agent.ordered:
                 return state, failures.retried(invocation, error, tries, wait_s)
             await self.slots.rest(wait_s)  # leaving the queue would let later messages overtake
-            if resume := message.resume:
-                message.resume = replace(resume, before_retry=list(resume.answers))
+            message = await _unspoilt(delivery, tries)
 
     async def divert(self, delivery: Delivery, message: Message, commit_id: str) -> list[Effect] | None:
         """The effects that stand in for handling a message whose run has failed or was cancelled."""
@@ -240,6 +238,14 @@ class _Failed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
+
+
+async def _unspoilt(delivery: Delivery, tries: int) -> Message:
+    """Handlers may change the payload and their calls' answers in place. A replay must get what was sent."""
+    message = await delivery.read()
+    if (resume := message.resume) and tries > resume.tries:  # retried in place since it was woken
+        message.resume = replace(resume, before_retry=list(resume.answers))
+    return message
 
 
 def _signal_in(error: BaseException) -> BaseException | None:
