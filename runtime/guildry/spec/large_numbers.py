@@ -37,7 +37,7 @@ def keeping_large_integers(evaluate: Callable[[Any], Any], data: Any) -> Any:
         while at < len(numerals):
             starts = (numerals[at : at + length] for length in lengths)
             part = next((each for each in starts if each in texts), numerals[at])
-            if "e" in part and _IN_A_FRACTION.search(numerals, 0, at):  # as 5e+21 is in 7.5e+21
+            if part[1:2] == "e" and _IN_A_FRACTION.search(numerals, 0, at):  # as 5e+21 is in 7.5e+21
                 part = numerals[at]
             parts.append(texts.get(part, part))
             at += len(part)
@@ -71,14 +71,18 @@ def _long_parts(digits: str) -> Iterator[str]:
 
 
 def _doubles_for(numbers: set[int], taken: _Numerals) -> dict[int, float]:
-    """None reads like other digits in the data, which would be taken for it."""
     doubles, double = {}, -math.inf
     for number in sorted(numbers):
         double = max(float(number), math.nextafter(double, math.inf))
-        while (text := _text_of(double)) in taken and text != str(number):
+        while _is_ambiguous(_text_of(double), number, taken):
             double = math.nextafter(double, math.inf)
         doubles[number] = double
     return doubles
+
+
+def _is_ambiguous(text: str, number: int, taken: _Numerals) -> bool:
+    """If it reads like other digits in the data or, needlessly, like the end of a fraction."""
+    return (text in taken and text != str(number)) or (text[1] == "e" and Decimal(text) != number)
 
 
 def _text_of(double: float) -> str:
