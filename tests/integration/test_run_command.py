@@ -169,6 +169,25 @@ def test_a_plain_event_that_fails_sets_the_exit_status_of_that_command_only(tmp_
     assert run('{"n": 0}', on_failure="continue").status == 0
 
 
+def test_a_plain_event_fails_only_where_a_run_would_have(tmp_path):
+    def status(*agents):
+        spec = {"entry": "in", "guardrail": {"max_cycles": 2}, "agents": list(agents)}
+        return guildry("run", write_guild(tmp_path / "guild.yaml", spec), "--input", "{}").status
+
+    catches = """
+async def handle(payload, ctx):
+    try:
+        await ctx.call("broken", {})
+    except Exception:
+        pass
+"""
+    broken = {"name": "broken", "subscribe": ["unused"], "python_script": "def handle(payload): 1 / 0"}
+    caller = {"name": "caller", "subscribe": ["in"], "python_script": catches}
+    assert status(caller, broken | {"max_retries": 0}) == 0
+    ping = {"name": "ping", "subscribe": ["in"], "publish": ["back"], "on_failure": "continue"}
+    assert status(ping, ping | {"name": "pong", "subscribe": ["back"], "publish": ["in"]}) == 1
+
+
 @pytest.mark.parametrize(
     ("spec", "arguments", "cause"),
     [

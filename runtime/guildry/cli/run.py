@@ -12,7 +12,8 @@ from guildry.cli.manifests import read_or_refuse, refuse
 from guildry.cli.source import Source
 from guildry.cli.terminal import SOME_FAILED, execute, note
 from guildry.core.message import RAW_JSON_FORMAT
-from guildry.core.records import DEAD
+from guildry.core.records import DEAD, Held
+from guildry.core.signals import GUARDRAIL_ERRORS
 from guildry.local.supervisor import Supervisor, replicas_of
 from guildry.runs.client import GuildClient
 from guildry.spec import AgentSpec, GuildSpec
@@ -81,8 +82,13 @@ async def _failed_events(store: GuildStore, guild: GuildSpec, since: float) -> i
     if guild.exit is not None:
         return 0
     tolerant = {agent.id for agent in guild.agents if agent.on_failure == "continue"}
-    letters = store.holds.list(kind=DEAD)
-    return sum([held.since >= since and held.agent not in tolerant async for held in letters])
+
+    def counts(letter: Held) -> bool:
+        if letter.since < since or letter.message.run.caller:  # a child's failure is for its caller to judge
+            return False
+        return letter.agent not in tolerant or bool(letter.error and letter.error.type in GUARDRAIL_ERRORS)
+
+    return sum([counts(letter) async for letter in store.holds.list(kind=DEAD)])
 
 
 async def _have_finished(store: GuildStore, agent_ids: set[str], timeout_s: float | None) -> bool:

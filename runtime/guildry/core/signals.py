@@ -7,6 +7,8 @@ from typing import Any
 from guildry.core.effects import Effect
 from guildry.core.message import JsonDict
 
+GUARDRAIL_ERRORS = ("BudgetExceeded", "MaxCyclesExceeded", "MaxLoopMessagesExceeded")
+
 
 class Fatal(Exception):
     """A failure that another try can't mend, so it skips the retries."""

@@ -10,7 +10,7 @@ from guildry.core.effects import StartRun
 from guildry.core.ids import derive_id, derive_run_id
 from guildry.core.message import RAW_JSON_FORMAT, AgentTag, Caller, Message, RunInfo
 from guildry.core.records import CALL, RunRecord
-from guildry.core.signals import Fatal, GuardrailExceeded, Park
+from guildry.core.signals import GUARDRAIL_ERRORS, Fatal, GuardrailExceeded, Park
 from guildry.llm.errors import CallFailed
 from guildry.llm.journal import Journal
 from guildry.llm.scope import overrides_of
@@ -18,7 +18,6 @@ from guildry.spec import AgentSpec
 from guildry.spec.topics import INBOX_PREFIX
 
 # A limit that stopped the child has been reached by its parent too.
-_GUARDRAILS = ("BudgetExceeded", "MaxCyclesExceeded", "MaxLoopMessagesExceeded")
 
 
 class UnknownAgent(Fatal):
@@ -45,7 +44,7 @@ async def call_agent(journal: Journal, agent: str, payload: Any, format: str = R
     if ending["status"] == "completed":
         return ending["output"]
     error = ending["error"]
-    if error["type"] in _GUARDRAILS:
+    if error["type"] in GUARDRAIL_ERRORS:
         raise GuardrailExceeded(error["type"], error["message"])
     raise CallFailed(f"{agent}: {error['type']}: {error['message']}", ending["run_id"], error["type"])
 
