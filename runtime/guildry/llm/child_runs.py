@@ -17,8 +17,6 @@ from guildry.llm.scope import overrides_of
 from guildry.spec import AgentSpec
 from guildry.spec.topics import INBOX_PREFIX
 
-# A limit that stopped the child has been reached by its parent too.
-
 
 class UnknownAgent(Fatal):
     pass
@@ -44,6 +42,7 @@ async def call_agent(journal: Journal, agent: str, payload: Any, format: str = R
     if ending["status"] == "completed":
         return ending["output"]
     error = ending["error"]
+    # A limit that stopped the child has been reached by its parent too.
     if error["type"] in GUARDRAIL_ERRORS:
         raise GuardrailExceeded(error["type"], error["message"])
     raise CallFailed(f"{agent}: {error['type']}: {error['message']}", ending["run_id"], error["type"])
