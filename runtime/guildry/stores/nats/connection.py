@@ -106,6 +106,11 @@ class Bus:
     def is_connected(self) -> bool:
         return self.client.is_connected
 
+    @property
+    def epoch(self) -> int:
+        """It changes whenever a stream may have been replaced."""
+        return self.generation + self.replacements  # a notice may be lost with a connection
+
     async def connected(self) -> Wire:
         while not self.client.is_connected:
             self._connected.clear()

@@ -76,7 +76,7 @@ class NatsStore:
 
     @property
     def epoch(self) -> int:
-        return self.bus.generation + self.bus.replacements  # a notice may be lost with a connection
+        return self.bus.epoch
 
     def announce_replacement(self) -> None:
         self.notify(f"{self.names.notices}.{REPLACED}")

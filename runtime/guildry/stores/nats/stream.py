@@ -18,6 +18,7 @@ from guildry.stores.nats import errors
 from guildry.stores.nats.blobs import Blobs
 from guildry.stores.nats.connection import REQUEST_TIMEOUT_S, Bus, answer_to
 from guildry.stores.nats.errors import JetStreamError
+from guildry.stores.nats.gaps import Gaps
 from guildry.stores.nats.group_commit import GroupCommit
 from guildry.stores.nats.streams import stream_info
 from guildry.stores.nats.sync_probe import SyncProbe
@@ -47,6 +48,7 @@ class Stream(Log):
         self.name = name
         self.blobs = blobs
         self.commits = GroupCommit(bus, SyncProbe(lambda sequence: self._get({"seq": sequence}, False)))
+        self._gaps = Gaps(bus, name)
 
     async def put(
         self,
@@ -151,8 +153,10 @@ class Stream(Log):
         """
         while True:
             start = {"start_time": format_time(since)} if since and not after else {"seq": after + 1}
-            request = {**start, "next_by_subj": subject, "batch": page, "max_bytes": 2**22}
-            entries, more = await self._page(request)
+            request = {"next_by_subj": subject, "batch": page, "max_bytes": 2**22}
+            entries, more = await self._page(await self._gaps.skip(subject, start) | request)
+            if not entries:
+                self._gaps.note_nothing_found(subject, start)
             for entry in entries:
                 after = entry.sequence
                 if resolve and entry.body.startswith(POINTER):
