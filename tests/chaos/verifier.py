@@ -1,7 +1,9 @@
 """Judges a storm from what NATS holds. It shares no code with Guildry: only the stored formats."""
 
+import base64
 import json
 import operator
+import zlib
 from collections import Counter, defaultdict
 from functools import reduce
 from itertools import pairwise
@@ -43,11 +45,17 @@ def _packed_endings(records):
         (revision, run, text)
         for subject, page in records
         if subject[2] == "page"
-        for run, packed in page["runs"].items()
+        for run, packed in _runs_in(page).items()
         for kind, _, revision, _, text in packed
         if kind == "outcome"
     )
     return {run: json.loads(text) for _, run, text in outcomes}
+
+
+def _runs_in(page):
+    if "deflated" in page:
+        return json.loads(zlib.decompress(base64.b64decode(page["deflated"])))
+    return page.get("runs", {})
 
 
 def _check_endings(inputs, results, endings):

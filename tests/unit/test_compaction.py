@@ -20,6 +20,7 @@ from guildry.durable.file_trimming import trim_files
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.janitor import Janitor
 from guildry.durable.open_gathers import OpenGathers
+from guildry.durable.pages import Page
 from guildry.gateway import timeline
 from guildry.runs.admin import GuildAdmin, NotPossible
 from guildry.runs.client import GuildClient, KeyReused
@@ -203,9 +204,7 @@ async def test_retention_removes_packed_runs_and_frees_their_ids_and_files(clien
     await asyncio.sleep(1)
     await trimming.trim_runs(connected(store), keep_s=0)
     assert await kinds_in_bucket(store) == {"guild", "agent", "page"}
-    assert [
-        each.value.runs async for each in store.records.scan("page.>", archive.Page) if each.value.runs
-    ] == []
+    assert [each async for each in store.records.scan("page.>", Page) if each.value.opened()] == []
 
 
 @in_a_guild

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import msgspec
 from msgspec import Raw, Struct
 
 from guildry.core.codec import decode, to_json
 from guildry.core.ids import derive_id, is_new_run_id
 from guildry.durable import clock
 from guildry.durable.bucket import ANY, GUILD_WIDE, Bucket, key_of
+from guildry.durable.pages import Page, decode_packed
 from guildry.durable.store import Entry, Store
 
 # The kinds that are read run by run, have no time to live, and are deleted only with their whole run.
@@ -26,8 +26,10 @@ PACKED_KINDS = (
 )
 HEAD_KEY = key_of("guild", GUILD_WIDE, "archive")
 PAGES_PER_SEGMENT = 1024  # of the index, so that adding to it costs the same however large it is
-OVERLAP_S = 120.0
+OVERLAP_S = 75.0
 
+# The share of the overlap for which a process trusts what it has read. The rest is for a write on its way.
+_TRUSTED = 0.2
 _CACHE_LIFE_S = 3600.0
 _CACHED_PAGES = 32
 _CACHED_BYTES = 2**24
@@ -42,18 +44,6 @@ class Head(Struct, omit_defaults=True):
     pages: int = 0  # the numbers that are taken
     newest_id: str = ""  # of the ids that sort by time, so that a later one needs no look in the index
     writer: str = ""  # or a janitor whose answer was lost could take another's same write for its own
-
-
-class Packed(Struct, array_like=True):
-    kind: str
-    name: str
-    revision: int
-    at: float
-    body: str  # as text, in which the search for files' digests finds them
-
-
-class Page(Struct):
-    runs: dict[str, Raw]  # a list of Packed for each, decoded only when it is wanted
 
 
 class Summary(Struct, omit_defaults=True):
@@ -92,9 +82,6 @@ def place_of(run: str) -> tuple[str, str]:
     return digest[:2], f" {digest[2:10]}:"
 
 
-_decode_packed = msgspec.json.Decoder(list[Packed]).decode
-
-
 @dataclass
 class _Shard:
     through: int = 0
@@ -127,7 +114,7 @@ class OpenPage:
                 Entry(
                     f"{self.prefix}{each.kind}.{run}.{each.name}", each.revision, each.body.encode(), each.at
                 )
-                for each in _decode_packed(self.runs[run])
+                for each in decode_packed(self.runs[run])
             )
             self._decoded[run] = {entry.subject: entry for entry in found}
         return self._decoded.get(run, {})
@@ -135,7 +122,7 @@ class OpenPage:
 
 class Archive:
     """A packed record also stays in the bucket for `OVERLAP_S`. So what a process has read of the index is
-    sure to cover all that has left the bucket, and it reads again after half that time.
+    sure to cover all that has left the bucket, since it reads again well within that time.
 
     A run is named as in keys.
     """
@@ -172,7 +159,7 @@ class Archive:
         if began > self._cached_until or epoch != self._epoch or head.through < self.head.through:
             self._shards, self._places, self._pages = {}, {}, {}
             self._cached_until = began + _CACHE_LIFE_S
-        self.head, self._fresh_until, self._epoch = head, began + self.overlap_s / 2, epoch
+        self.head, self._fresh_until, self._epoch = head, began + self.overlap_s * _TRUSTED, epoch
         return head
 
     def surely_lacks(self, run: str) -> bool:
@@ -215,7 +202,8 @@ class Archive:
         log = self.live.stream
         entry = await (log.next(subject, cached.revision, resolve=True) if cached else log.last(subject))
         if entry is not None:
-            page = OpenPage(self.live.prefix, entry.sequence, len(entry.body), decode(entry.body, Page).runs)
+            runs = decode(entry.body, Page).opened()
+            page = OpenPage(self.live.prefix, entry.sequence, sum(map(len, runs.values())), runs)
         elif cached is not None:
             page = cached
         else:
@@ -249,7 +237,7 @@ class Archive:
             page = await self.page(number)
             left = dict(page.runs)
             for run in (run for run in runs if run in page.runs):
-                stored = _decode_packed(left[run]) if only_kind else []
+                stored = decode_packed(left[run]) if only_kind else []
                 if kept := [each for each in stored if each.kind != only_kind]:
                     left[run] = Raw(to_json(kept))
                 else:
@@ -257,7 +245,7 @@ class Archive:
             # An empty page outlasts the caches, whose owners would take a deleted one for unchanged.
             ttl_s = None if left else 2 * _CACHE_LIFE_S
             if left == page.runs or await self.live.put(
-                page_key(number), Page(left), page.revision, None, ttl_s
+                page_key(number), Page.of(left), page.revision, None, ttl_s
             ):
                 break
         summary = None if left else await self.live.stream.last(self.live.prefix + summary_key(number))

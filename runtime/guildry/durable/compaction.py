@@ -20,8 +20,6 @@ from guildry.durable.archive import (
     PACKED_KINDS,
     PAGES_PER_SEGMENT,
     Head,
-    Packed,
-    Page,
     Segment,
     Summary,
     page_key,
@@ -33,10 +31,12 @@ from guildry.durable.bucket import key_of
 from guildry.durable.errors import BlobMissing
 from guildry.durable.fence import Fence
 from guildry.durable.open_gathers import CLOSING
+from guildry.durable.pages import Packed, Page
 from guildry.durable.storage import Storage
 from guildry.durable.store import POINTER, USABLE_QUOTA, Entry
 
 FEWEST_REVISIONS = 4096  # in a round; the records of fewer cost the server little
+_LEAST_AGE = 0.4  # of a record that is packed, as a share of the overlap
 _ROUND_BYTES = 2**23
 _OPEN_JOIN = '"opened_at":'
 _PAGE_BYTES = 2**18
@@ -80,7 +80,7 @@ class Compactor:
         last = await log.last_sequence()
         if last - through < FEWEST_REVISIONS:
             return through
-        young = await log.first_since(clock.now() - self._archive.overlap_s / 2)
+        young = await log.first_since(clock.now() - self._archive.overlap_s * _LEAST_AGE)
         unseen = await log.next(self._live.prefix + key_of("run"), launched_through)
         return min([last, *(each.sequence - 1 for each in (young, unseen) if each)])
 
@@ -114,7 +114,7 @@ class Compactor:
         for number, page in enumerate(pages, head.pages - len(pages)):
             # First, so that trimming finds a page that was never indexed.
             await self._live.put(summary_key(number), _summary(number, page), fence=fence)
-            stored = Page({run: Raw(to_json(records)) for run, records in page.items()})
+            stored = Page.of({run: Raw(to_json(records)) for run, records in page.items()})
             await self._live.put(page_key(number), stored, fence=fence)
             for run in page:
                 shard, mark = place_of(run)

@@ -7,8 +7,7 @@ import asyncio
 import re
 
 from guildry.durable import clock
-from guildry.durable.files import DIGEST
-from guildry.durable.store import EVERYTHING, Store
+from guildry.durable.store import DIGEST, EVERYTHING, Store
 from guildry.spec.delivery import Retention
 
 _REFERENCE = re.compile(DIGEST.encode())

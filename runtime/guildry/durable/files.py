@@ -14,10 +14,9 @@ from pydantic_core import CoreSchema, core_schema
 from guildry.core.signals import Fatal
 from guildry.durable.errors import BlobMissing, NotStoring
 from guildry.durable.journal import current_host
-from guildry.durable.store import LARGEST_INLINE_BYTES, USABLE_QUOTA, Store
+from guildry.durable.store import DIGEST, LARGEST_INLINE_BYTES, USABLE_QUOTA, Store
 
 MAX_FILE_BYTES = 100 * 2**20
-DIGEST = "sha256:[0-9a-f]{64}"
 UNKNOWN_TYPE = "application/octet-stream"
 
 _FIELDS = {"name": str, "media_type": str, "size": int, "digest": str}

@@ -14,6 +14,7 @@ from guildry.durable.names import GuildNames
 
 EVERYTHING = ">"
 PAGE = 256
+DIGEST = "sha256:[0-9a-f]{64}"  # by which a body refers to a file
 POINTER = b'{"v":1,"object":"'  # begins what a log holds in place of a large body
 LARGEST_INLINE_BYTES = 2**19
 # A store may drop a client for which it has 64 MiB waiting, so reads, and each pull, ask for no more.

@@ -11,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from guildry.core.message import JsonDict
-from guildry.durable.files import DIGEST, UNKNOWN_TYPE, File, FileMissing, files_in, stream_file
+from guildry.durable.files import UNKNOWN_TYPE, File, FileMissing, files_in, stream_file
+from guildry.durable.store import DIGEST
 from guildry.gateway.errors import JsonResponse, Refusal
 from guildry.gateway.routing import TheCaller, TheGateway, api_router, needs
 from guildry.gateway.service import Gateway

@@ -14,9 +14,9 @@ from guildry.core.message import JsonDict, Message
 from guildry.core.records import RunError, RunEvent, StepRecord, Version, Wait
 from guildry.durable import clock
 from guildry.durable.errors import BlobMissing
-from guildry.durable.files import DIGEST
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.origin import Origin
+from guildry.durable.store import DIGEST
 from guildry.runs.admin import GuildAdmin, NotPossible
 from guildry.runs.client import RunNotFound
 
