@@ -49,6 +49,9 @@ async def test_runs_that_share_a_state_each_get_their_own_view(start_guild, repl
 
     guild = await start_guild(spec(1))
     await guild.run_all([{}] * 20)
+    assert await guild.store.records.keys("steps.>")
+    assert verdicts(await replayed(guild, spec(1))) == ["same"] * 20
+    await compact(guild.store)
     assert verdicts(await replayed(guild, spec(1))) == ["same"] * 20
     assert {each.after.output["n"] - each.before.output["n"] for each in await replayed(guild, spec(5))} == {
         4

@@ -113,6 +113,7 @@ class Invocation:
     time_limit: asyncio.Timeout | None = None
     is_run_stopped: Callable[[Message], Awaitable[bool]] | None = None
     is_first_try: Callable[[], bool] | None = None
+    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -153,14 +154,15 @@ class Invocation:
         )
         return logger
 
-    @cached_property
+    @property
     def origin(self) -> Origin:
-
-        message, agent = self.message, self.config.agent.first_id
-        topic = "" if message.topic_published_to.startswith(INBOX_PREFIX) else message.topic_published_to
-        place = derive_id(topic, str([message.visits.get(agent), *(each.index for each in message.splits)]))
-        given, has_state = digest_of(self._received.payload_json), self._state is not None
-        return Origin(journal_id(self), agent, given[:16], place[:8], has_state)
+        if self._origin is None:  # cached_property would take a lock
+            message, agent = self.message, self.handler.first_id
+            splits = [each.index for each in message.splits] if message.splits else ()
+            place = _place(message.topic_published_to, message.visits.get(agent), *splits)
+            given = digest_of(self._received.payload_json)[:16]
+            self._origin = Origin(journal_id(self), agent, given, place, self._state is not None)
+        return self._origin
 
     def load_guild_state(self, state: JsonDict | None) -> None:
         self._guild_state = self._given_guild_state = state
@@ -408,6 +410,11 @@ class Invocation:
             self.fail_run(RunError(draft.format, to_json(draft.payload).decode(), self.sender.name))
         elif self._ending is None:
             self._complete(draft.payload)
+
+
+@lru_cache(1024)
+def _place(topic: str, *visits_and_splits: int | None) -> str:
+    return derive_id("" if topic.startswith(INBOX_PREFIX) else topic, str(list(visits_and_splits)))[:8]
 
 
 def _snapshot(value: Any) -> Any:

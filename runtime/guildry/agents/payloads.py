@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -67,7 +68,7 @@ def parser_for(clz: Any, format: str, is_error: bool) -> Parser | None:
     if clz in (JsonDict, dict):
         return None if format in _TEXT_FORMATS else _as_is
     if issubclass(clz, BaseModel):
-        return partial(_model, clz) if format == get_qualified_class_name(clz) else None
+        return _model_parser(clz) if format == get_qualified_class_name(clz) else None
     for kind in _family(clz):
         if format == get_qualified_class_name(kind):
             return kind.from_payload
@@ -93,9 +94,18 @@ def _text(payload: Any) -> str:
     return payload
 
 
-def _model(clz: type[BaseModel], payload: Any) -> BaseModel:
-    try:
-        # As JSON, so that a strict model accepts the dates and enums that it wrote itself.
-        return clz.model_validate_json(to_json(payload), by_name=True)
-    except ValidationError as error:
-        raise InvalidPayload(f"the payload is not a valid {clz.__name__}: {field_errors(error)}") from None
+def _model_parser(clz: type[BaseModel]) -> Parser:
+    """Like `model_dump`, pydantic's own `model_validate_json` is skipped."""
+    is_overridden = getattr_static(clz, "model_validate_json") is not vars(BaseModel)["model_validate_json"]
+    is_direct = clz.__pydantic_complete__ and not is_overridden
+    validate = clz.__pydantic_validator__.validate_json if is_direct else clz.model_validate_json
+
+    def parse(payload: Any) -> Any:
+        try:
+            # As JSON, so that a strict model accepts the dates and enums that it wrote itself.
+            return validate(to_json(payload), by_name=True)
+        except ValidationError as error:
+            problem = f"the payload is not a valid {clz.__name__}: {field_errors(error)}"
+            raise InvalidPayload(problem) from None
+
+    return parse

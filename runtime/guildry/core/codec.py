@@ -58,7 +58,7 @@ def check_size(data: bytes, what: str) -> bytes:
     return data
 
 
-def encode(record: msgspec.Struct) -> bytes:
+def encode(record: msgspec.Struct | dict[str, Any]) -> bytes:
     members = to_json(record)[1:]
     return _PREFIX + members if len(members) > 1 else _PREFIX + b'"_":0}'
 

@@ -55,8 +55,9 @@ class RecordEvent(Struct, tag="record_event"):
     event: RunEvent
 
 
-class RecordStep(Struct, tag="record_step"):
+class RecordStep(Struct, tag="record_step", omit_defaults=True):
     step: LastStep
+    may_share: bool = False  # a record with other runs' steps: it is small, and nothing reads it by its id
 
 
 class Release(Struct, tag="release"):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from guildry.core.codec import UnreadableRecord, decode, to_json
 from guildry.core.ids import is_new_run_id
-from guildry.durable import clock
+from guildry.durable import clock, shared_steps
 from guildry.durable.archive import (
     HEAD_KEY,
     PACKED_KINDS,
@@ -96,7 +96,7 @@ class Compactor:
             self._seen.append((now, packed_through))
         while self._seen and self._seen[0][0] + self._archive.overlap_s <= now and self._may_purge():
             through = self._seen.popleft()[1]
-        for kind in PACKED_KINDS if through else ():
+        for kind in (*PACKED_KINDS, shared_steps.KIND) if through else ():
             await self._live.stream.purge(f"{self._live.prefix}{kind}.>", through)
 
     async def _pack(self, after: int, line: int, expired_at: float) -> int:
@@ -136,6 +136,10 @@ class Compactor:
             if kind in PACKED_KINDS and (body := await self._whole(entry)):
                 run, _, name = rest.partition(".")
                 runs[run].append(Packed(kind, name, entry.sequence, entry.at, body.decode(errors="replace")))
+                size += len(body)
+            elif kind == shared_steps.KIND and (body := await self._whole(entry)):
+                for run, name, step in shared_steps.as_journal(body):
+                    runs[run].append(Packed("journal", name, entry.sequence, entry.at, step.decode()))
                 size += len(body)
             after = entry.sequence
             if size >= _ROUND_BYTES:

@@ -36,7 +36,7 @@ _AT_ONCE = 64
 _REVISIONS_BETWEEN_TRIMS = 10_000
 _LONGEST_LOOK_S = 5.0  # at new runs, after which the progress is stored and new timers are read
 # A look for new runs costs the server a visit to every stored run, so a large bucket gets fewer looks.
-_S_BETWEEN_LOOKS_PER_RECORD = 2e-6
+_S_BETWEEN_LOOKS_PER_RECORD = 6e-6
 
 
 class Progress(Struct, omit_defaults=True):
@@ -195,7 +195,7 @@ class Janitor:
         records, caught_up = self._store.records, True
         batch: list[Entry] = []
         async for entry in records.stream.scan(
-            records.prefix + key_of("run"), after, resolve=False, page=512
+            records.prefix + key_of("run"), after, resolve=False, page=1024
         ):
             if entry.at > began - YOUNG_RUN_S:
                 caught_up = False

@@ -37,6 +37,7 @@ from guildry.durable.ledger import Job, Ledger, Step
 from guildry.durable.names import MARKER, address
 from guildry.durable.offers import Offers
 from guildry.durable.runs import Runs
+from guildry.durable.shared_steps import shared_key, take_steps
 from guildry.durable.signals import Signals
 from guildry.durable.storage import Storage
 from guildry.util.logs import log
@@ -116,6 +117,14 @@ class Outboxes:
 
     async def finish_all(self, outboxes: list[Outbox], fence: Fence) -> None:
         """Side by side, and their messages in order."""
+        shared, outboxes = take_steps(outboxes)
+        if shared is None:
+            await self._finish_all(outboxes, fence)
+        else:
+            storing = self._store.records.create(shared_key(outboxes[0].commit_id), shared, fence)
+            await asyncio.gather(storing, self._finish_all(outboxes, fence))
+
+    async def _finish_all(self, outboxes: list[Outbox], fence: Fence) -> None:
         left = await self._offer_all(outboxes, fence.until)
         await asyncio.gather(*(self.finish(outbox, fence) for outbox in left))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from guildry.core.message import JsonDict
 from guildry.core.records import LastStep, Outcome, RunEvent, StepRecord, Wait
 from guildry.durable.bucket import key_of
 from guildry.durable.run_records import run_key
+from guildry.durable.shared_steps import unpacked_steps
 from guildry.durable.storage import Storage
 from guildry.durable.store import PAGE, Entry
 from guildry.durable.usage import Usage
@@ -59,8 +61,10 @@ class RunHistory:
 
     async def steps(self, run_id: str) -> dict[str, StepRecord]:
         """By id, in the order in which they were stored."""
+        found = [each async for each in unpacked_steps(self._records, run_id)]  # first: packing moves them
         stored = self._records.scan(key_of("journal", run_id), StepRecord, consistent=True)
-        steps = {each.key.rpartition(".")[2]: each.value async for each in stored}
+        found += [(each.revision, each.key.rpartition(".")[2], each.value) async for each in stored]
+        steps = {step_id: record for _, step_id, record in sorted(found, key=itemgetter(0))}
         return steps | ({last.id: last.record} if (last := await self._last_step(run_id)) else {})
 
     async def waits(self, run_id: str) -> list[Wait]:

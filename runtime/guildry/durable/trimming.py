@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from guildry.core.codec import decode
 from guildry.core.records import ASIDE, DEADLINE, Held, Outcome
-from guildry.durable import clock
+from guildry.durable import clock, shared_steps
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.store import PAGE, Entry, Queue
 from guildry.spec import GuildSettings
@@ -71,15 +71,19 @@ async def trim_runs(store: GuildStore, keep_s: float, after: int = 0) -> tuple[i
     """
     live, sweep = store.archive.live, _Sweep(store, clock.now() - keep_s)
     await sweep.begin()
-    through, runs = after, dict[str, None]()
+    through, runs, shared = after, dict[str, None](), list[int]()
     async for entry in live.stream.scan(f"{live.prefix}>", after, resolve=False):
         if entry.at > sweep.cutoff:
             break
         through, runs[entry.subject.split(".")[3]] = entry.sequence, None
+        if _kind(entry) == shared_steps.KIND:
+            shared.append(entry.sequence)
         if len(runs) == PAGE:
             await sweep.trim(runs)
             runs.clear()
     await sweep.trim(runs)
+    for revision in shared:
+        await sweep.trim_shared_steps(revision)
     return max(through, await sweep.trim_archive(after)), len(sweep.kept)
 
 
@@ -109,6 +113,14 @@ class _Sweep:
                 through = max([through, *old.values()])
         await archive.trim_index()
         return through
+
+    async def trim_shared_steps(self, revision: int) -> None:
+        """For a guild too quiet to be packed. The record goes with the last of its runs."""
+        if (entry := await self._live.stream.at(revision)) is not None:
+            runs = [run for run, *_ in shared_steps.as_journal(entry.body)]
+            await self.trim(runs)
+            if self.kept.isdisjoint(runs):
+                await self._live.stream.delete(revision)
 
     async def trim(self, runs: Iterable[str], page: int | None = None) -> None:
         """Many at once, so that a page is rewritten once for all of them."""

@@ -48,7 +48,10 @@ class KeyOrder:
         """Returns the one that is there already, if any."""
         if (known := self.turns.setdefault(turn.sequence, turn)) is turn:
             queue = self.queues.setdefault(turn.key, [])
-            insort(queue, turn, key=lambda each: (not each.overtakes, each.sequence))
+            if turn.overtakes or (queue and queue[-1].sequence > turn.sequence):
+                insort(queue, turn, key=lambda each: (not each.overtakes, each.sequence))
+            else:
+                queue.append(turn)
         return known
 
     def hold(self, turn: Turn, delivery: Delivery) -> None:

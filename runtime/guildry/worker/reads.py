@@ -59,7 +59,7 @@ class ReadRecorder:
             reads.updates = digest_of_updates(effects)
         record = LastStep(step_id, StepRecord(None, origin=invocation.origin, reads=reads))
         if not (effects and isinstance(ending := effects[-1], EndRun)):
-            return [*effects, RecordStep(record)]
+            return [*effects, RecordStep(record, len(state) + len(guild_state) <= _SMALL_BYTES)]
         if ending.status == "completed" and ending.last_step is None and not _is_large(reads.guild_state):
             return [*effects[:-1], replace(ending, last_step=record)]
         return [*effects[:-1], RecordStep(record), ending]

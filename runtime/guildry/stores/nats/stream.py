@@ -107,7 +107,7 @@ class Stream(Log):
         self, subject: str, body: bytes, guard: str, until: float, done: Callable[[bool], None]
     ) -> bool:
         def on_answer(answer: bytes | Interrupted) -> None:
-            done(type(answer) is bytes and answer[:10] == b'{"stream":' and b'"error":' not in answer)
+            done(type(answer) is bytes and answer[:10] == b'{"stream":' and answer.find(b'"error":') < 0)
 
         if time.time() > until or (len(body) > 4096 and len(body) > self.blobs.inline_limit):
             return False
