@@ -194,19 +194,11 @@ class Ledger:
         async def still_in_the_record() -> bool:
             return (await self.bucket.read(key, StateRecord))[1] == loaded.revision
 
-        finish, fence = (
-            self._outboxes.finish,
-            Fence(known_at, self._store.min_age_s, still_in_the_record),
-        )
-        undo = loaded.record.undo
-        certain = outboxes if undo is None else outboxes[:-1]
-        if len(certain) == 1:
-            await finish(certain[0], fence)
-        else:
-            await self._outboxes.finish_all(certain, fence)
+        fence, undo = Fence(known_at, self._store.min_age_s, still_in_the_record), loaded.record.undo
+        await self._outboxes.finish_all(outboxes if undo is None else outboxes[:-1], fence)
         if undo is not None:
             try:
-                await finish(outboxes[-1], fence)
+                await self._outboxes.finish(outboxes[-1], fence)
             except Conflict:
                 loaded.record = replace(loaded.record, state=undo.state, line=undo.line, trail=None)
                 return False
@@ -236,7 +228,7 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
         job.line, job.trail = line, trail
         try:
             changed, effects = await job.run(state)
-            if job.fence is not None:
+            if job.fence is not None and clock.now() > job.fence.until:
                 await job.fence.check()
         except Exception:
             if not ran:

@@ -126,23 +126,28 @@ class Outboxes:
 
     async def _finish_all(self, outboxes: list[Outbox], fence: Fence) -> None:
         left = await self._offer_all(outboxes, fence.until)
-        await asyncio.gather(*(self.finish(outbox, fence) for outbox in left))
+        if len(left) == 1:
+            await self.finish(left[0], fence)
+        elif left:
+            await asyncio.gather(*(self.finish(outbox, fence) for outbox in left))
 
     async def _offer_all(self, outboxes: list[Outbox], until: float) -> list[Outbox]:
         """Spares each a task, up to the first that is more than a message and a step. Returns those left."""
         offers, offered = Offers(), 0
         for outbox in outboxes:
-            effects = outbox.effects
-            step = last.step if effects and type(last := effects[-1]) is RecordStep else None
-            head = replace(outbox, effects=effects[:-1]) if step else outbox
-            if not _is_one_message(head.effects):
+            if outbox.effects and type(last := outbox.effects[-1]) is RecordStep:
+                outbox = replace(outbox, effects=outbox.effects[:-1])
+                if not (
+                    _is_one_message(outbox.effects)
+                    and self._runs.offer_step(outbox.run_id, last.step, until, offers.on_answer)
+                ):
+                    break
+                offers.made += 1
+            if not self.offer(outbox, until, offers.on_answer):
                 break
-            if step and not offers.make(offered, self._runs.offer_step, outbox.run_id, step, until):
-                break
-            if not offers.make(offered, self.offer, head, until):
-                break
+            offers.made += 1
             offered += 1
-        return [outboxes[each] for each in await offers.refused() if each < offered] + outboxes[offered:]
+        return outboxes[offered:] if await offers.were_stored() else outboxes
 
     async def apply(self, outbox: Outbox, fence: Fence) -> None:
         """For effects that belong to no commit."""

@@ -27,7 +27,6 @@ from guildry.durable.queue_reader import QueueReader
 from guildry.durable.queues import ACK_WAIT_S
 from guildry.durable.roster import settle_other_versions
 from guildry.durable.storage import state_key
-from guildry.durable.store import POINTER
 from guildry.util.tasks import stop_tasks
 from guildry.worker.execution import SUSPECT_DELIVERY, Executor, HandlerCoroutine
 from guildry.worker.failures import hand_back
@@ -39,7 +38,7 @@ from guildry.worker.peers import Notice, Peers
 MOST_WAITING_BYTES = 2**25
 _POLL_S = 0.25
 _MOST_REMEMBERED = 100_000
-_SMALL_BYTES, _MOST_KEPT, _MOST_PARSED = 4096, 16_384, 1024
+_SMALL_BYTES, _MOST_KEPT = 4096, 16_384
 
 # From a message's subject, sequence and content to its turn, or None if it doesn't use state.
 TurnOf = Callable[[str, int, Message], Turn | None]
@@ -147,10 +146,9 @@ class KeyQueues:
         self._order.hold(turn, delivery)
         if delivery.count > 1:
             self._make_room()
-        is_next = self._order.queues[turn.key][0] is turn
-        if is_next or (_is_small(delivery.body) and self._order.held <= _MOST_PARSED):
+        if self._order.queues[turn.key][0] is turn:
             turn.unread = message
-        if not is_next:
+        else:
             # It has been waiting, so its earlier deliveries don't show that it kills its worker.
             delivery.count = min(delivery.count, SUSPECT_DELIVERY - 1)
             if is_shared:
@@ -320,10 +318,6 @@ class KeyQueues:
         ahead = self._order.ahead_of_ours(key)
         if ahead and await self._store.messages.guarded(ahead[-1].run_id, ahead[-1].commit_id):
             self._finish([turn for turn in ahead if turn.delivery is None])
-
-
-def _is_small(body: bytes) -> bool:
-    return len(body) <= _SMALL_BYTES and not body.startswith(POINTER)
 
 
 class _Borrowed:
