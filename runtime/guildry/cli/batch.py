@@ -156,11 +156,10 @@ class Batch:
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         try:
             async for read in self._source:
-                if self._open.locked():  # inputs that go together cost each process less than a trickle
-                    await self._open.acquire()
+                was_full = self._open.locked()
+                await self._open.acquire()
+                if was_full:  # inputs that go together cost each process less than a trickle
                     await asyncio.sleep(_REFILL_S)
-                else:
-                    await self._open.acquire()
                 item = await self._upload(read) if isinstance(read, FileInput) else read
                 places = _SUBMITTING_AT_ONCE if self._goes_alone(item) else 1
                 for _ in range(places):

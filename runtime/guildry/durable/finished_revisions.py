@@ -12,7 +12,7 @@ from guildry.durable.guild_store import GuildStore
 from guildry.durable.names import LANES
 from guildry.durable.revision_work import is_handled, revisions_with_work
 
-Revision = tuple[str, str]  # an agent's id, and one of its revisions
+AgentRevision = tuple[str, str]  # an agent's id, and one of its revisions
 
 
 class _Idle(NamedTuple):
@@ -23,9 +23,9 @@ class _Idle(NamedTuple):
 class FinishedRevisions:
     def __init__(self, store: GuildStore) -> None:
         self._store = store
-        self._idle: dict[Revision, _Idle] = {}
+        self._idle: dict[AgentRevision, _Idle] = {}
 
-    async def among(self, revisions: set[Revision]) -> set[Revision]:
+    async def among(self, revisions: set[AgentRevision]) -> set[AgentRevision]:
         """None of them may be a running canary, or have a worker on its agent's own queues."""
         self._idle = {each: idle for each, idle in self._idle.items() if each in revisions}
         if new := revisions - self._idle.keys():
@@ -46,8 +46,8 @@ class FinishedRevisions:
             del self._idle[each]
         return finished
 
-    async def _deliveries(self) -> Counter[Revision]:
-        counts = Counter[Revision]()
+    async def _deliveries(self) -> Counter[AgentRevision]:
+        counts = Counter[AgentRevision]()
         for queue in await self._store.backend.queues():
             counts[queue.config.agent, queue.config.revision or ""] += queue.deliveries
         return counts

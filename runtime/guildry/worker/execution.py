@@ -1,8 +1,7 @@
 """Takes one input through the run's limits, the handler and the failure policy. It commits nothing."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -391,34 +390,6 @@ class Executor:
     async def resume(self) -> None:
         self.paused = None
         await self._store.records.delete(pause_key(self._reported_as))
-
-
-class HandlerCoroutine(Coroutine[Any, Any, None]):
-    """Wraps the coroutine of each task that runs handlers.
-
-    A task throws an awaited future's exception into its coroutine, and throwing GeneratorExit closes every
-    frame, the worker's too. Resumed instead, the future raises it in the handler like any other exception.
-    """
-
-    __slots__ = ("_inner", "send")
-    send: Callable[[Any], Any]  # the inner one's: as a method, it would cost each step a call
-
-    def __init__(self, inner: Coroutine[Any, Any, None]) -> None:
-        self._inner = inner
-        self.send = inner.send
-
-    @property
-    def cr_await(self) -> Coroutine[Any, Any, None]:
-        return self._inner
-
-    def throw(self, error: Any, *rest: Any) -> Any:
-        return self._inner.send(None) if isinstance(error, GeneratorExit) else self._inner.throw(error, *rest)
-
-    def close(self) -> None:
-        self._inner.close()
-
-    def __await__(self) -> Generator[Any, Any, None]:
-        return self._inner.__await__()
 
 
 class _Failed(Exception):

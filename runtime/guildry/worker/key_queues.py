@@ -28,8 +28,9 @@ from guildry.durable.queues import ACK_WAIT_S
 from guildry.durable.roster import settle_other_versions
 from guildry.durable.storage import state_key
 from guildry.util.tasks import stop_tasks
-from guildry.worker.execution import SUSPECT_DELIVERY, Executor, HandlerCoroutine
+from guildry.worker.execution import SUSPECT_DELIVERY, Executor
 from guildry.worker.failures import hand_back
+from guildry.worker.handler_coroutine import HandlerCoroutine
 from guildry.worker.key_order import KeyOrder, Turn
 from guildry.worker.lines import Lines
 from guildry.worker.peers import Notice, Peers

@@ -28,7 +28,8 @@ from guildry.durable.roster import join_roster, settle_other_versions
 from guildry.durable.storage import state_key
 from guildry.util.tasks import stop_tasks
 from guildry.worker import failures
-from guildry.worker.execution import Executor, HandlerCoroutine
+from guildry.worker.execution import Executor
+from guildry.worker.handler_coroutine import HandlerCoroutine
 from guildry.worker.joining import Joiner
 from guildry.worker.key_order import Turn
 from guildry.worker.key_queues import KeyQueues
