@@ -1,6 +1,6 @@
 """One pass over the revisions that run beside the agents' own workers: canaries, and old ones with work."""
 
-from guildry.durable.finished_revisions import Revision
+from guildry.durable.finished_revisions import AgentRevision
 from guildry_operator import health
 from guildry_operator.builders.agent import aside_objects
 from guildry_operator.builders.deployment import BuildContext
@@ -77,7 +77,7 @@ class Asides:
         needed = {revision for _, revision in figures.aside} | workloads.serving_revisions()
         self._manifests.keep_only([*self._in_use, *map(self._manifest_of, needed)], workloads)
 
-    async def _apply(self, identity: Identity, which: Revision, context: BuildContext) -> Health | None:
+    async def _apply(self, identity: Identity, which: AgentRevision, context: BuildContext) -> Health | None:
         plan, newest, canary = await self._plan_of(which), self._course.serving.spec, self._course.canary
         if plan is None:
             self._workloads.retain(*which)
@@ -92,7 +92,7 @@ class Asides:
             return health.stalled(error.reason, str(error))
         return await self._workloads.apply(objects)
 
-    def _is_canary(self, which: Revision) -> bool:
+    def _is_canary(self, which: AgentRevision) -> bool:
         return self._course.canary is not None and which in self._course.canary.canary.items()
 
     @property
@@ -102,6 +102,6 @@ class Asides:
     def _manifest_of(self, revision: str | None) -> str | None:
         return self._manifests.holding(revision, self._in_use)
 
-    async def _plan_of(self, which: Revision) -> Plan | None:
+    async def _plan_of(self, which: AgentRevision) -> Plan | None:
         plan = await self._manifests.load(self._manifest_of(which[1]))
         return plan if plan is not None and which[1] in plan.revisions.values() else None

@@ -4,7 +4,7 @@ import asyncio
 from datetime import datetime
 
 from guildry.durable.errors import StoreError
-from guildry.durable.finished_revisions import FinishedRevisions, Revision
+from guildry.durable.finished_revisions import AgentRevision, FinishedRevisions
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.revision_figures import SplitWatch
 from guildry.durable.revision_work import recall_queued, retire_revision
@@ -24,7 +24,7 @@ class Traffic:
         self._monitor = monitor
         self._directed: object = None
         self._watch: tuple[tuple[str, str], SplitWatch] | None = None  # with the rollout's id and start
-        self._finished: set[Revision] = set()  # found to have no work, and not yet retired
+        self._finished: set[AgentRevision] = set()  # found to have no work, and not yet retired
         self._finishing = FinishedRevisions(store)
 
     def recheck(self) -> None:
@@ -76,7 +76,7 @@ class Traffic:
             if not recalling.expired():
                 raise
 
-    async def retire(self, if_idle: set[Revision], anyway: set[Revision]) -> set[Revision]:
+    async def retire(self, if_idle: set[AgentRevision], anyway: set[AgentRevision]) -> set[AgentRevision]:
         """Returns those that are gone."""
         async with asyncio.timeout(_TIMEOUT_S):
             self._finished |= await self._finishing.among(if_idle - self._finished)

@@ -38,19 +38,19 @@ async def test_the_server_is_not_asked_for_what_was_ruled_out(store, monkeypatch
     requests, read_page = [], store.records.read_page
     monkeypatch.setattr(store.records, "read_page", lambda each: requests.append(each) or read_page(each))
 
-    for keys in (["run.a"], ["run.b"], ["run.c", "run.d"]):
+    for keys in (["run.a"], ["run.b"], ["run.c", "run.d"], []):
         await write(store, *keys)
         assert await holds(store, **start) == []
     await write(store, "run.e", "held.new", "run.f")
 
     assert await holds(store, **start) == await holds(store, **start) == ["held.new"]
-    assert [each["seq"] for each in requests[1:]] == [4, 6, 6, 6]
+    assert [each["seq"] for each in requests[2:]] == [4, 6, 6, 6]
     assert await holds(store) == ["held.old", "held.new"]
 
 
 async def test_a_stream_that_was_replaced_is_searched_whole(store):
     await write(store, "held.old", "run.a", "run.b")
-    assert await holds(store, after=1) == await holds(store, after=1) == []
+    assert [await holds(store, after=1) for _ in range(3)] == [[], [], []]
 
     await store.delete()
     await store.create(1, after_loss=False)

@@ -47,17 +47,29 @@ def test_each_run_has_its_steps_before_and_after_packing(times):
     VirtualLoop().run(main())
 
 
-def test_a_record_that_was_never_packed_goes_with_the_last_of_its_runs():
+def test_a_step_that_was_never_packed_is_trimmed_with_its_own_run():
     async def main():
         store = await committed()
         open_run = RunRecord(Message(sender=CLIENT, topics="in", payload={}, run=RunInfo("b", 1)), 0, 1, 1)
         await store.records.create(run_key("run", "b"), open_run)
         await asyncio.sleep(1)
         await trimming.trim_runs(store, keep_s=0)
-        assert (await steps_in(store))["b"] == STEPS["b"]
+        assert await steps_in(store) == {"b": STEPS["b"]}
 
         await store.records.delete(run_key("run", "b"))
+        await asyncio.sleep(1)
         await trimming.trim_runs(store, keep_s=0)
         assert await steps_in(store) == {}
+
+    VirtualLoop().run(main())
+
+
+def test_a_damaged_record_stops_neither_packing_nor_reading():
+    async def main():
+        store = await committed()
+        await store.records.stream.put(store.records.prefix + "steps.=.damaged", b'{"v":1,"steps":[')
+        assert await steps_in(store) == STEPS
+        await compact(store)
+        assert await steps_in(store) == STEPS
 
     VirtualLoop().run(main())

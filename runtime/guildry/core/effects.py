@@ -57,7 +57,7 @@ class RecordEvent(Struct, tag="record_event"):
 
 class RecordStep(Struct, tag="record_step", omit_defaults=True):
     step: LastStep
-    may_share: bool = False  # a record with other runs' steps: it is small, and nothing reads it by its id
+    may_share: bool = False  # It is small and nothing reads it by its id, so it needs no record of its own.
 
 
 class Release(Struct, tag="release"):

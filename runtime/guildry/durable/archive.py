@@ -26,10 +26,10 @@ PACKED_KINDS = (
 )
 HEAD_KEY = key_of("guild", GUILD_WIDE, "archive")
 PAGES_PER_SEGMENT = 1024  # of the index, so that adding to it costs the same however large it is
-OVERLAP_S = 75.0
+OVERLAP_S = 70.0
 
 # The share of the overlap for which a process trusts what it has read. The rest is for a write on its way.
-_TRUSTED = 0.2
+_TRUSTED = 1 / 7
 _CACHE_LIFE_S = 3600.0
 _CACHED_PAGES = 32
 _CACHED_BYTES = 2**24

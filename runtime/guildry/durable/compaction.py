@@ -30,14 +30,15 @@ from guildry.durable.archive import (
 from guildry.durable.bucket import key_of
 from guildry.durable.errors import BlobMissing
 from guildry.durable.fence import Fence
+from guildry.durable.names import token
 from guildry.durable.open_gathers import CLOSING
 from guildry.durable.pages import Packed, Page
 from guildry.durable.storage import Storage
 from guildry.durable.store import POINTER, USABLE_QUOTA, Entry
 
 FEWEST_REVISIONS = 4096  # in a round; the records of fewer cost the server little
-_LEAST_AGE = 0.4  # of a record that is packed, as a share of the overlap
-_ROUND_BYTES = 2**23
+_LEAST_AGE = 2 / 7  # of a record that is packed, as a share of the overlap
+_ROUND_BYTES = 12 * 2**20
 _OPEN_JOIN = '"opened_at":'
 _PAGE_BYTES = 2**18
 _SCAN_PAGE = 4096
@@ -138,8 +139,9 @@ class Compactor:
                 runs[run].append(Packed(kind, name, entry.sequence, entry.at, body.decode(errors="replace")))
                 size += len(body)
             elif kind == shared_steps.KIND and (body := await self._whole(entry)):
-                for run, name, step in shared_steps.as_journal(body):
-                    runs[run].append(Packed("journal", name, entry.sequence, entry.at, step.decode()))
+                for run_id, step_id, step in shared_steps.steps_in(body):
+                    packed = Packed("journal", token(step_id), entry.sequence, entry.at, step.decode())
+                    runs[token(run_id)].append(packed)
                 size += len(body)
             after = entry.sequence
             if size >= _ROUND_BYTES:

@@ -33,10 +33,11 @@ _OLDER_SILENCE_S = 2 * _SILENCE_S
 _OLDER_MIN_AGE_S = 600.0
 _AT_ONCE = 64
 # A busy guild is trimmed more often, since the server holds in memory all that one round reads or removes.
-_REVISIONS_BETWEEN_TRIMS = 10_000
+# But each purge also costs it a visit to every subject.
+_REVISIONS_BETWEEN_TRIMS = 16_000
 _LONGEST_LOOK_S = 5.0  # at new runs, after which the progress is stored and new timers are read
 # A look for new runs costs the server a visit to every stored run, so a large bucket gets fewer looks.
-_S_BETWEEN_LOOKS_PER_RECORD = 6e-6
+_S_BETWEEN_LOOKS_PER_RECORD = 1.2e-5
 
 
 class Progress(Struct, omit_defaults=True):
@@ -195,7 +196,7 @@ class Janitor:
         records, caught_up = self._store.records, True
         batch: list[Entry] = []
         async for entry in records.stream.scan(
-            records.prefix + key_of("run"), after, resolve=False, page=1024
+            records.prefix + key_of("run"), after, resolve=False, page=2048
         ):
             if entry.at > began - YOUNG_RUN_S:
                 caught_up = False

@@ -13,7 +13,7 @@ from guildry.core.message import JsonDict
 from guildry.core.records import LastStep, Outcome, RunEvent, StepRecord, Wait
 from guildry.durable.bucket import key_of
 from guildry.durable.run_records import run_key
-from guildry.durable.shared_steps import unpacked_steps
+from guildry.durable.shared_steps import UnpackedSteps
 from guildry.durable.storage import Storage
 from guildry.durable.store import PAGE, Entry
 from guildry.durable.usage import Usage
@@ -59,9 +59,9 @@ class RunHistory:
         last = await self._last_step(run_id)
         return last.record if last and last.id == step_id else None
 
-    async def steps(self, run_id: str) -> dict[str, StepRecord]:
-        """By id, in the order in which they were stored."""
-        found = [each async for each in unpacked_steps(self._records, run_id)]  # first: packing moves them
+    async def steps(self, run_id: str, unpacked: UnpackedSteps | None = None) -> dict[str, StepRecord]:
+        """By id, in the order in which they were stored. To read many runs, pass the same `unpacked`."""
+        found = await (unpacked or UnpackedSteps(self._records)).of(run_id)  # first: the janitor moves them
         stored = self._records.scan(key_of("journal", run_id), StepRecord, consistent=True)
         found += [(each.revision, each.key.rpartition(".")[2], each.value) async for each in stored]
         steps = {step_id: record for _, step_id, record in sorted(found, key=itemgetter(0))}

@@ -1,26 +1,27 @@
 """Steps of many runs in one record, so that a busy state key stores its handlers' reads once a commit.
 
-Few such records are in the bucket at a time, since packing files each step under its own run.
+Such a record is temporary: packing, or else trimming, files each step under its own run.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
-from guildry.core.codec import decode, encode
+from guildry.core.codec import UnreadableRecord, decode, encode
 from guildry.core.effects import Outbox, RecordStep
 from guildry.core.records import StepRecord
 from guildry.durable.bucket import ANY, GUILD_WIDE, Bucket, key_of
-from guildry.durable.names import token
-from guildry.durable.store import POINTER
+from guildry.util.logs import log
 
 KIND = "steps"
 _FEWEST = 4  # for which one write is worth a search at replay
 
 
 class SharedSteps(Struct):
-    # By run, a step's id and its record. A run has only one, since a revision is a place among its records.
+    # By run, a step's id and its record. Only one each: a run's records are read by revision, and a second
+    # with the same revision would be passed over.
     steps: dict[str, tuple[str, Any]]
 
 
@@ -43,15 +44,31 @@ def take_steps(outboxes: list[Outbox]) -> tuple[SharedSteps | None, list[Outbox]
     return (SharedSteps(steps), rest) if len(steps) >= _FEWEST else (None, outboxes)
 
 
-def as_journal(body: bytes) -> Iterator[tuple[str, str, bytes]]:
-    """The run and the name in each step's own key, and the body that it would have there."""
-    if body and not body.startswith(POINTER):  # or it was deleted, or its large body is lost
-        for run_id, (name, record) in decode(body, SharedSteps).steps.items():
-            yield token(run_id), token(name), encode(record)
+def steps_in(body: bytes) -> Iterator[tuple[str, str, bytes]]:
+    """Each step's run and id, and the body that a record of its own would have."""
+    try:
+        steps = decode(body, SharedSteps).steps if body else {}
+    except UnreadableRecord as error:  # which must not stop the packing and trimming of all others
+        log.warning("some runs can't be replayed with the state that they read", cause=str(error))
+        return
+    for run_id, (step_id, record) in steps.items():
+        yield run_id, step_id, encode(record)
 
 
-async def unpacked_steps(records: Bucket, run_id: str) -> AsyncIterator[tuple[int, str, StepRecord]]:
-    """Each with its revision and its id."""
-    async for entry in records.stream.catch_up(records.prefix + shared_key()):
-        if step := decode(entry.body, SharedSteps).steps.get(run_id):
-            yield entry.sequence, step[0], decode(encode(step[1]), StepRecord)
+class UnpackedSteps:
+    """Reads each shared record once, however many runs it is asked about."""
+
+    def __init__(self, records: Bucket) -> None:
+        self._records = records
+        self._read_through = 0
+        self._by_run: defaultdict[str, list[tuple[int, str, bytes]]] = defaultdict(list)
+
+    async def of(self, run_id: str) -> list[tuple[int, str, StepRecord]]:
+        """Each with its revision and its id."""
+        records = self._records
+        async for entry in records.stream.catch_up(records.prefix + shared_key(), self._read_through):
+            self._read_through = entry.sequence
+            for run, step_id, body in steps_in(entry.body):
+                self._by_run[run].append((entry.sequence, step_id, body))
+        found = self._by_run.get(run_id, [])
+        return [(revision, step_id, decode(body, StepRecord)) for revision, step_id, body in found]

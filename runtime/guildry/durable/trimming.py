@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from guildry.core.codec import decode
-from guildry.core.records import ASIDE, DEADLINE, Held, Outcome
-from guildry.durable import clock, shared_steps
+from guildry.core.records import ASIDE, DEADLINE, Held, Outcome, StepRecord
+from guildry.durable import clock
 from guildry.durable.guild_store import GuildStore
+from guildry.durable.shared_steps import shared_key, steps_in
 from guildry.durable.store import PAGE, Entry, Queue
 from guildry.spec import GuildSettings
 
 _S_BETWEEN_LOOKS_PER_KEPT_RUN = 1.0  # a look takes a few requests
+_UNPACKED_S = 600.0  # by when a busy guild has packed and purged a record
 
 
 async def handled_sequence(store: GuildStore, published_before: float) -> int:
@@ -71,20 +73,29 @@ async def trim_runs(store: GuildStore, keep_s: float, after: int = 0) -> tuple[i
     """
     live, sweep = store.archive.live, _Sweep(store, clock.now() - keep_s)
     await sweep.begin()
-    through, runs, shared = after, dict[str, None](), list[int]()
+    through, runs = after, dict[str, None]()
     async for entry in live.stream.scan(f"{live.prefix}>", after, resolve=False):
         if entry.at > sweep.cutoff:
             break
         through, runs[entry.subject.split(".")[3]] = entry.sequence, None
-        if _kind(entry) == shared_steps.KIND:
-            shared.append(entry.sequence)
         if len(runs) == PAGE:
             await sweep.trim(runs)
             runs.clear()
     await sweep.trim(runs)
-    for revision in shared:
-        await sweep.trim_shared_steps(revision)
-    return max(through, await sweep.trim_archive(after)), len(sweep.kept)
+    through = max(through, await sweep.trim_archive(after))
+    await _file_shared_steps(store, clock.now() - min(keep_s, _UNPACKED_S))
+    return through, len(sweep.kept)
+
+
+async def _file_shared_steps(store: GuildStore, stored_before: float) -> None:
+    """In a guild too quiet to be packed, so that each step is trimmed with its own run."""
+    async for entry in store.records.stream.scan(store.records.prefix + shared_key()):
+        if entry.at > stored_before:
+            return
+        for run_id, step_id, body in steps_in(entry.body):
+            if await store.runs.record(run_id) is not None:
+                await store.history.add_step(run_id, step_id, decode(body, StepRecord))
+        await store.records.stream.delete(entry.sequence)
 
 
 class _Sweep:
@@ -113,14 +124,6 @@ class _Sweep:
                 through = max([through, *old.values()])
         await archive.trim_index()
         return through
-
-    async def trim_shared_steps(self, revision: int) -> None:
-        """For a guild too quiet to be packed. The record goes with the last of its runs."""
-        if (entry := await self._live.stream.at(revision)) is not None:
-            runs = [run for run, *_ in shared_steps.as_journal(entry.body)]
-            await self.trim(runs)
-            if self.kept.isdisjoint(runs):
-                await self._live.stream.delete(revision)
 
     async def trim(self, runs: Iterable[str], page: int | None = None) -> None:
         """Many at once, so that a page is rewritten once for all of them."""

@@ -16,6 +16,7 @@ from guildry.durable import clock
 from guildry.durable.errors import BlobMissing
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.origin import Origin
+from guildry.durable.shared_steps import UnpackedSteps
 from guildry.durable.store import DIGEST
 from guildry.runs.admin import GuildAdmin, NotPossible
 from guildry.runs.client import RunNotFound
@@ -94,6 +95,7 @@ def choose(
 class _Reader:
     def __init__(self, store: GuildStore) -> None:
         self._store = store
+        self._unpacked = UnpackedSteps(store.records)
         self._texts: dict[tuple[str, str, str], str | None] = {}  # of the states that were put together
         self._guild: tuple[str | None, dict[str, str]] | None = None
 
@@ -148,7 +150,7 @@ class _Reader:
 
     async def _add(self, recording: Recording, run_id: str) -> None:
         history = self._store.history
-        steps = await history.steps(run_id)
+        steps = await history.steps(run_id, self._unpacked)
         has_origins = any(step.origin for step in steps.values())
         for step_id, step in steps.items():
             if has_origins and step.origin is None and isinstance(step.value, str):

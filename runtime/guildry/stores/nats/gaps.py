@@ -1,6 +1,6 @@
 """Moves the start of a repeated search past the entries in which it has found nothing.
 
-For a filter with a wildcard, the server reads every entry from the start on, and keeps their blocks in memory
+For a filter with a `*`, the server reads every entry from the start on, and keeps their blocks in memory
 for 10 s. So a reader that polls for something rare would have it read, and hold, ever more of the stream.
 """
 
@@ -20,6 +20,7 @@ class _Gap:
     end: JsonDict  # as the start of a request
     checked_at: float
     stream: tuple[int, str] | None = None  # which connection and which stream's stamp it holds for
+    last: int = 0  # the stream's last sequence at that check
 
 
 class Gaps:
@@ -46,10 +47,12 @@ class Gaps:
         return gap.end if gap.stream and gap.stream[0] == self._bus.epoch else start
 
     async def _extend(self, gap: _Gap, subject: str, start: JsonDict) -> None:
-        """It asks the leader, since a follower's answer may lack what is stored."""
+        """It asks the leader, since a follower may lag. It goes only as far as the stream did at the check
+        before, so that one answer from a deposed leader hides nothing."""
         epoch, info = self._bus.epoch, await stream_info(self._bus, self._stream)
         stream = epoch, info["config"].get("metadata", {}).get(STAMP, "")
-        end = gap.end if gap.stream == stream else start
-        if await self._bus.stored_message(self._stream, {**end, "next_by_subj": subject}) is None:
-            end = {"seq": max(info["state"]["last_seq"] + 1, end.get("seq", 0))}
-        gap.end, gap.stream, gap.checked_at = end, stream, time.monotonic()
+        end, last = (gap.end, gap.last) if gap.stream == stream else (start, 0)
+        if last and await self._bus.stored_message(self._stream, {**end, "next_by_subj": subject}) is None:
+            end = {"seq": max(last + 1, end.get("seq", 0))}
+        gap.end, gap.stream, gap.last = end, stream, info["state"]["last_seq"]
+        gap.checked_at = time.monotonic()
