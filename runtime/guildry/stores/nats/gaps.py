@@ -29,7 +29,7 @@ class Gaps:
     def __init__(self, bus: Bus, stream: str) -> None:
         self._bus = bus
         self._stream = stream
-        self._known: dict[tuple[str, object], _Gap] = {}
+        self._known: dict[tuple[object, ...], _Gap] = {}
 
     def note_nothing_found(self, subject: str, start: JsonDict) -> None:
         # From the stream's beginning, or for one subject, the server uses its index.
