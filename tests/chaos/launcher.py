@@ -17,8 +17,8 @@ from guildry.worker.main import run_worker
 def remove_the_guard():
     ask = Bus.ask
 
-    def unguarded(self, subject, body, headers, on_answer):
-        ask(self, subject, body, "" if subject.startswith("guildry.") else headers, on_answer)
+    def unguarded(self, subject, body, headers, *rest):
+        ask(self, subject, body, "" if subject.startswith("guildry.") else headers, *rest)
 
     Bus.ask = unguarded
 

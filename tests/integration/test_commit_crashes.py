@@ -42,12 +42,12 @@ class DyingBus(Bus):
         self.fatal_write, self.sent, self.died = fatal_write, sent, asyncio.Event()
         self.client.acknowledge = self.acknowledge
 
-    def ask(self, subject, body, headers, on_answer):
+    def ask(self, subject, body, headers, on_answer, *fence):
         if subject.startswith("$JS.API") or ".guild.=.janitor" in subject:
             return super().ask(subject, body, headers, on_answer)
         self.writes += 1
         if self.writes < self.fatal_write:
-            super().ask(subject, body, headers, on_answer)
+            super().ask(subject, body, headers, on_answer, *fence)
         elif self.writes == self.fatal_write and self.sent:
             super().ask(subject, body, headers, lambda _: self.died.set())
         elif self.writes == self.fatal_write:
@@ -138,7 +138,7 @@ async def test_an_offer_that_fails_is_committed_once_and_a_drain_waits_for_it(st
     worker = Worker(store, Once(guild.guild.worker_config(guild.guild.spec.agents[0])))
     await worker.start()
     await guild.client.submit({})
-    subject, body, headers, on_answer = await offers.get()
+    subject, body, headers, on_answer, _ = await offers.get()
     draining = asyncio.create_task(worker.drain())
     if fate != "not sent":
         await bus.request(subject, body, headers)

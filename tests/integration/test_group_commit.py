@@ -4,12 +4,15 @@ import asyncio
 import base64
 import math
 import secrets
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from guildry.durable.errors import Interrupted
 from guildry.durable.names import GuildNames
 from guildry.durable.store import EVERYTHING, Entry
+from guildry.stores.nats import wire
 from guildry.stores.nats.connection import Bus
 from guildry.stores.nats.store import NatsStore
 from guildry.stores.nats.streams import update_stream
@@ -109,3 +112,21 @@ async def test_the_times_of_neighbouring_writes_tell_whether_each_is_synced(gap_
 
     await eventually(lambda: probe.syncs_each is not None)
     assert probe.syncs_each is syncs_each
+
+
+@pytest.mark.parametrize(("syncs_each", "count"), [(False, 1), (None, 1), (True, 1), (True, 30)])
+async def test_a_write_is_not_sent_if_its_fence_passes_while_it_is_buffered(
+    store, monkeypatch, syncs_each, count
+):
+    """As when the process is paused before the turn of the loop that would send it."""
+    store.messages.commits._probe.syncs_each = syncs_each
+    answers, until = [], time.time() + 60
+    with monkeypatch.context() as paused:
+        paused.setattr(wire, "time", SimpleNamespace(time=lambda: until + 1))
+        for n in range(count):
+            subject, guard = store.names.subjects("run", str(n), "n.0.*.*.a")
+            assert store.messages.offer(subject, b"%d" % n, guard, until, answers.append)
+        await eventually(lambda: len(answers) == count)
+
+    await send(store, 99)
+    assert (answers, await stored(store)) == ([False] * count, [99])

@@ -20,7 +20,7 @@ def frame(subject, reply, body, has_headers):
 @given(st.lists(MESSAGES, max_size=6), st.lists(st.integers(1, 60), max_size=30))
 def test_messages_are_the_same_wherever_the_reads_end(messages, sizes):
     async def read():
-        wire, received, pongs = Wire(), [], []
+        wire, received, pongs = Wire(on_dropped=None), [], []
         wire._listeners["1"] = received.append
 
         async def count_pong():

@@ -7,6 +7,7 @@ import base64
 import contextlib
 import importlib
 import itertools
+import math
 import os
 import secrets
 import ssl
@@ -57,7 +58,7 @@ class Bus:
         self.url = url
         self.name = name
         self.ca = ca
-        self.client = Wire()
+        self.client = Wire(self._on_dropped)
         self.generation = 0  # counts connections: what the server held for an earlier one is gone
         # All that the server sent before this time has been read. A paused process falls behind.
         self.heard_until = 0.0
@@ -150,11 +151,13 @@ class Bus:
             return False
         return True
 
-    def ask(self, subject: str, body: bytes, headers: str, on_answer: OnAnswer) -> None:
-        """One try, now or not at all: it never waits for a connection."""
+    def ask(
+        self, subject: str, body: bytes, headers: str, on_answer: OnAnswer, until: float = math.inf
+    ) -> None:
+        """One try, now or not at all: it never waits for a connection. `until` is its fence."""
         reply = f"{self._inbox}{next(self._numbers)}"
         try:
-            self.client.write(subject, body, reply, headers)
+            self.client.write(subject, body, reply, headers, until)
         except nats_errors.Error as error:
             on_answer(Interrupted(str(error)))
         else:
@@ -203,6 +206,9 @@ class Bus:
         else:
             waiting[0](message.data)
 
+    def _on_dropped(self) -> None:
+        self._interrupt("a write waited too long")
+
     def _interrupt(self, cause: str, due_by: float = float("inf")) -> None:
         for reply in [reply for reply, (_, due) in self._waiting.items() if due <= due_by]:
             self._waiting.pop(reply)[0](Interrupted(cause))
@@ -219,7 +225,7 @@ class Bus:
                 f"{without_credentials(self.url)!r} is not a NATS URL like nats://host:4222"
             ) from None
         for tries in itertools.count():
-            client, began = Wire(), time.time()
+            client, began = Wire(self._on_dropped), time.time()
             try:
                 await self._open(client, servers[tries % len(servers)])
             except (nats_errors.Error, OSError) as error:

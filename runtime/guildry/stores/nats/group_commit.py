@@ -47,7 +47,7 @@ class GroupCommit:
     ) -> None:
         """One try. Like `Bus.ask`, it never waits for a connection."""
         if (syncs_each := self._probe.syncs_each) is False:  # a batch would only slow it
-            self._bus.ask(subject, body, headers, on_answer)
+            self._bus.ask(subject, body, headers, on_answer, until)
         elif syncs_each is None:
             self._send_one(Write(subject, body, headers, condition, until, on_answer))
         else:
@@ -99,7 +99,7 @@ class GroupCommit:
             self._send_soon()
 
         self._unanswered += 1
-        self._bus.ask(write.subject, write.body, write.headers, on_answer)
+        self._bus.ask(write.subject, write.body, write.headers, on_answer, write.until)
 
     def _send_batch(self, batch: list[Write]) -> None:
         def on_answer(answer: bytes | Interrupted) -> None:
@@ -113,7 +113,7 @@ class GroupCommit:
             self._bus.send(write.subject, write.body, headers=f"{write.headers}{mark}{number}\r\n")
         last = batch[-1]
         headers = f"{last.headers}{mark}{len(batch)}\r\nNats-Batch-Commit: 1\r\n"
-        self._bus.ask(last.subject, last.body, headers, on_answer)
+        self._bus.ask(last.subject, last.body, headers, on_answer, min(write.until for write in batch))
 
     def _settle(self, batch: list[Write], answer: bytes | Interrupted) -> None:
         if isinstance(answer, bytes):

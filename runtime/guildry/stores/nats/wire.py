@@ -4,6 +4,8 @@ This file alone touches nats-py's private members, and is why pyproject.toml hol
 """
 
 import asyncio
+import math
+import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -15,6 +17,7 @@ from nats.protocol.parser import Parser
 from guildry.util.logs import log
 
 _HEADER_FRAMING = len("NATS/1.0\r\n\r\n")
+_GRACE_S = 0.5  # past a fence, for the turn of the loop between a write and its sending
 
 
 class Received(Struct, gc=False):
@@ -28,8 +31,11 @@ Listener = Callable[[Received], None]
 
 
 class Wire(Client):
-    def __init__(self) -> None:
+    def __init__(self, on_dropped: Callable[[], None]) -> None:
+        """`on_dropped` is told when unsent publishes are dropped because one of them has passed its fence."""
         super().__init__()
+        self._on_dropped = on_dropped
+        self._send_by = math.inf  # the earliest fence of what is unsent
         self._listeners: dict[str, Listener] = {}
         self._frames = bytearray()
         self._ps = _Reader(self)
@@ -39,8 +45,21 @@ class Wire(Client):
         # nats-py doesn't tell its protocol of TLS, and asyncio then logs a warning at each close.
         if self._transport_encrypted and (writer := getattr(self._transport, "_io_writer", None)):
             writer.transport.get_protocol()._over_ssl = True
+        assert self._transport is not None
+        send = self._transport.writelines
+        self._transport.writelines = lambda payload: send(self._in_time(payload))  # type: ignore[method-assign]
 
-    def write(self, subject: str, body: bytes, reply: str = "", headers: str = "") -> None:
+    def _in_time(self, unsent: list[bytes]) -> list[bytes]:
+        """The last look at fences, since a process may be paused between a write and its sending."""
+        send_by, self._send_by = self._send_by, math.inf
+        if time.time() <= send_by + _GRACE_S:
+            return unsent
+        asyncio.get_running_loop().call_soon(self._on_dropped)
+        return [each for each in unsent if not isinstance(each, bytearray)]  # the client's own commands
+
+    def write(
+        self, subject: str, body: bytes, reply: str = "", headers: str = "", until: float = math.inf
+    ) -> None:
         """Publishes without checking the text. `headers` is whole lines, each ending in CRLF."""
         if self._status != Client.CONNECTED:
             raise errors.ConnectionClosedError
@@ -54,6 +73,8 @@ class Wire(Client):
         if not self._pending or self._pending[-1] is not self._frames:
             self._start_frames()
         self._frames += b"%b%b\r\n" % (head.encode(), body)
+        if until < self._send_by:
+            self._send_by = until
 
     def acknowledge(self, receipt: str) -> None:
         """Does nothing without a connection."""
