@@ -115,6 +115,10 @@ def anew(namespace):
         remove()
         yield values
     finally:
+        # A new pod may have got the held message while NATS restarted. It would drain for 15 minutes, and
+        # the next test's operator would wait for it.
+        for pod in pods(namespace):
+            namespace.kubectl("exec", pod, "--", "touch", "/tmp/go", check=False)
         namespace.kubectl("delete", "guilds", "--all", "--cascade=foreground")
         remove()
         system.kubectl(
