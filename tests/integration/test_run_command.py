@@ -320,7 +320,11 @@ async def test_the_time_for_which_a_data_folder_was_stopped_does_not_fail_its_ru
         store = open_guild(bus, "default", "test")
         await provision(store, GuildSpec.model_validate(spec))
         client = await GuildClient.open(store)
-        with mock.patch("guildry.durable.clock.now", lambda: time.time() - 86_400):
+        yesterday = mock.Mock(time=lambda: time.time() - 86_400)
+        with (
+            mock.patch("guildry.durable.clock.now", yesterday.time),
+            mock.patch("guildry.stores.nats.wire.time", yesterday),
+        ):
             run_id = await client.submit({"id": 1}, key="1")
         await store.runs.launch((await store.runs.record(run_id)).input)
         await client.close()
