@@ -150,6 +150,14 @@ async def test_reads_follow_filters_and_order(store):
     assert await sequences(log.scan(a, since=last + 1)) == []
 
 
+async def test_one_read_gives_the_last_entries_of_many_subjects(store):
+    log, (a, b, c, absent) = store.records, [record(store, name) for name in "abcd"]
+    for key, body in [(a, b"1"), (b, b"2"), (c, b"3"), (a, b"4")]:
+        await log.put(key, body)
+    assert set(await log.last_of([a, b, absent])) == {await log.last(a), await log.last(b)}
+    assert await log.last_of([absent]) == await log.last_of([]) == []
+
+
 async def test_a_purge_keeps_the_numbering(store):
     log = store.messages
     await send(store, "abab")

@@ -9,7 +9,7 @@ from unittest import mock
 from structlog.testing import capture_logs
 
 from guildry.agents.loading import start_handler
-from guildry.durable import archive, compaction, janitor
+from guildry.durable import archive, compaction, janitor, paging
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.provision import provision
 from guildry.stores.memory.server import MemoryServer
@@ -91,7 +91,8 @@ class World:
         with (
             mock.patch("secrets.token_hex", lambda size: self.rng.randbytes(size).hex()),
             mock.patch("random.uniform", self.rng.uniform),
-            mock.patch.multiple(compaction, FEWEST_REVISIONS=self._fewest_revisions, _PAGE_BYTES=4000),
+            mock.patch.object(compaction, "FEWEST_REVISIONS", self._fewest_revisions),
+            mock.patch.object(paging, "_PAGE_BYTES", 4000),
             mock.patch.object(archive, "OVERLAP_S", 1.0),
             mock.patch.object(janitor, "_OLDER_SILENCE_S", 0),
             capture_logs() as logs,

@@ -12,7 +12,7 @@ from guildry.core.codec import to_json
 from guildry.core.effects import StateRecord
 from guildry.core.message import CLIENT, Message, RunInfo
 from guildry.core.records import LastStep, RunEvent, StepRecord
-from guildry.durable import archive, clock, compaction, run_listing, trimming
+from guildry.durable import archive, clock, compaction, paging, run_listing, trimming
 from guildry.durable.bucket import key_of
 from guildry.durable.census import Census
 from guildry.durable.compaction import Compactor
@@ -47,7 +47,7 @@ NEVER = 1e12
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     monkeypatch.setattr(compaction, "FEWEST_REVISIONS", 1)
-    monkeypatch.setattr(compaction, "_PAGE_BYTES", 3000)
+    monkeypatch.setattr(paging, "_PAGE_BYTES", 3000)
     monkeypatch.setattr(archive, "OVERLAP_S", 4)
     monkeypatch.setattr(run_listing, "_LOOKED_AT_FIRST", 1)
 

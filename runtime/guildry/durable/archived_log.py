@@ -176,6 +176,9 @@ class ArchivedLog(Log):
             return list(dict.fromkeys(found))
         return found
 
+    async def last_of(self, subjects: list[str]) -> list[Entry]:
+        return await self._live.last_of(subjects)
+
     async def at(self, sequence: int) -> Entry | None:
         return await self._live.at(sequence)
 

@@ -6,52 +6,37 @@ is cheap: a server that syncs takes a hundred times as long to delete them one b
 
 import asyncio
 import secrets
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
+from itertools import starmap
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
-from guildry.core.codec import UnreadableRecord, decode, to_json
-from guildry.core.ids import is_new_run_id
+from guildry.core.codec import to_json
 from guildry.durable import clock, shared_steps
 from guildry.durable.archive import (
     HEAD_KEY,
     PACKED_KINDS,
-    PAGES_PER_SEGMENT,
     Head,
     Segment,
-    Summary,
     page_key,
-    place_of,
-    segment_key,
     summary_key,
 )
 from guildry.durable.bucket import key_of
 from guildry.durable.errors import BlobMissing
 from guildry.durable.fence import Fence
 from guildry.durable.names import token
-from guildry.durable.open_gathers import CLOSING
 from guildry.durable.pages import Packed, Page
+from guildry.durable.paging import Additions, Records, Unpaged, in_pages, summary_of
 from guildry.durable.storage import Storage
 from guildry.durable.store import POINTER, USABLE_QUOTA, Entry
 
 FEWEST_REVISIONS = 4096  # in a round; the records of fewer cost the server little
 _LEAST_AGE = 2 / 7  # of a record that is packed, as a share of the overlap
 _ROUND_BYTES = 12 * 2**20
-_OPEN_JOIN = '"opened_at":'
-_PAGE_BYTES = 2**18
-_SCAN_PAGE = 4096
-
-_Runs = dict[str, list[Packed]]
-
-
-class _Status(Struct):
-    status: str
-
-
-class _Launched(Struct):
-    launched: bool = False
+_SCAN_PAGE = 1024
+_SEGMENTS_AT_ONCE = 32
 
 
 class Compactor:
@@ -107,46 +92,52 @@ class Compactor:
             return (await self._archive.read_head()).through == after
 
         fence = Fence(clock.now(), self._archive.overlap_s, is_unpacked)
-        runs, through = await self._read(after, line)
-        await self._drop_trimmed(runs, expired_at)
-        pages = list(_in_pages(runs))
-        head = await self._change_head(lambda head: replace(head, pages=head.pages + len(pages)))
-        places: defaultdict[str, str] = defaultdict(str)
-        for number, page in enumerate(pages, head.pages - len(pages)):
-            # First, so that trimming finds a page that was never indexed.
-            await self._live.put(summary_key(number), _summary(number, page), fence=fence)
-            stored = Page.of({run: Raw(to_json(records)) for run, records in page.items()})
-            await self._live.put(page_key(number), stored, fence=fence)
-            for run in page:
-                shard, mark = place_of(run)
-                places[segment_key(shard, number // PAGES_PER_SEGMENT)] += f"{mark}{number}"
-        await asyncio.gather(*(self._index(key, text) for key, text in places.items()))
-        newest_id = max(filter(is_new_run_id, runs), default="")
+        held, index = Unpaged(), Additions()
+        size, through = 0, after
+        async for entry in self._live.stream.scan(
+            f"{self._live.prefix}>", after, resolve=False, page=_SCAN_PAGE
+        ):
+            through = min(entry.sequence, line)
+            if entry.sequence > line:
+                break
+            for run, record in await self._records_in(entry):
+                held.add(run, record)
+                size += len(record.body)
+            if pages := held.take_full_pages():
+                await self._write(pages, index, fence)
+            if size >= _ROUND_BYTES:
+                break
+        await self._drop_trimmed(held.unended, expired_at)
+        await self._write(list(in_pages(held.ended | held.unended)), index, fence)
+        segments = list(index.places.items())
+        for start in range(0, len(segments), _SEGMENTS_AT_ONCE):
+            await asyncio.gather(*starmap(self._extend, segments[start : start + _SEGMENTS_AT_ONCE]))
         head = await self._change_head(
-            lambda head: Head(max(head.through, through), head.pages, max(head.newest_id, newest_id))
+            lambda head: Head(max(head.through, through), head.pages, max(head.newest_id, index.newest_id))
         )
         return head.through
 
-    async def _read(self, after: int, line: int) -> tuple[_Runs, int]:
-        runs: _Runs = defaultdict(list)
-        size, prefix = 0, self._live.prefix
-        async for entry in self._live.stream.scan(f"{prefix}>", after, resolve=False, page=_SCAN_PAGE):
-            if entry.sequence > line:
-                return runs, line
-            kind, _, rest = entry.subject.removeprefix(prefix).partition(".")
-            if kind in PACKED_KINDS and (body := await self._whole(entry)):
-                run, _, name = rest.partition(".")
-                runs[run].append(Packed(kind, name, entry.sequence, entry.at, body.decode(errors="replace")))
-                size += len(body)
-            elif kind == shared_steps.KIND and (body := await self._whole(entry)):
-                for run_id, step_id, step in shared_steps.steps_in(body):
-                    packed = Packed("journal", token(step_id), entry.sequence, entry.at, step.decode())
-                    runs[token(run_id)].append(packed)
-                size += len(body)
-            after = entry.sequence
-            if size >= _ROUND_BYTES:
-                break
-        return runs, after
+    async def _write(self, pages: list[Records], index: Additions, fence: Fence) -> None:
+        head = await self._change_head(lambda head: replace(head, pages=head.pages + len(pages)))
+        for number, page in enumerate(pages, head.pages - len(pages)):
+            # First, so that trimming finds a page that was never indexed.
+            await self._live.put(summary_key(number), summary_of(number, page), fence=fence)
+            stored = Page.of({run: Raw(to_json(records)) for run, records in page.items()})
+            await self._live.put(page_key(number), stored, fence=fence)
+            index.add(number, page)
+
+    async def _records_in(self, entry: Entry) -> list[tuple[str, Packed]]:
+        """Each with its run."""
+        kind, _, rest = entry.subject.removeprefix(self._live.prefix).partition(".")
+        if kind in PACKED_KINDS and (body := await self._whole(entry)):
+            run, _, name = rest.partition(".")
+            return [(run, Packed(kind, name, entry.sequence, entry.at, body.decode(errors="replace")))]
+        if kind == shared_steps.KIND:
+            return [
+                (token(run_id), Packed("journal", token(step_id), entry.sequence, entry.at, step.decode()))
+                for run_id, step_id, step in shared_steps.steps_in(await self._whole(entry))
+            ]
+        return []
 
     async def _whole(self, entry: Entry) -> bytes:
         """A large body belongs to the record that points at it, and goes when that does."""
@@ -158,7 +149,7 @@ class Compactor:
             return entry.body
         return stored.body if stored else b""
 
-    async def _drop_trimmed(self, runs: _Runs, expired_at: float) -> None:
+    async def _drop_trimmed(self, runs: Records, expired_at: float) -> None:
         """If trimming took a run between the reading of its record and of its outcome, it would look open."""
         for run, records in list(runs.items()):
             if records[0].at <= expired_at and not any(each.kind == "outcome" for each in records):
@@ -168,7 +159,7 @@ class Compactor:
                 if not records:
                     del runs[run]
 
-    async def _index(self, key: str, places: str) -> None:
+    async def _extend(self, key: str, places: str) -> None:
         await self._live.update(key, Segment, lambda old: Segment((old.places if old else "") + places))
 
     async def _change_head(self, change: Callable[[Head], Head]) -> Head:
@@ -177,48 +168,3 @@ class Compactor:
             changed = replace(change(head or Head()), writer=secrets.token_hex(8))
             if await self._live.put(HEAD_KEY, changed, revision) is not None:
                 return changed
-
-
-def _in_pages(runs: _Runs) -> Iterator[_Runs]:
-    """A run is split only if it is larger than a page."""
-    page: _Runs = {}
-    size = 0
-    for run, records in runs.items():
-        whole = sum(len(each.body) for each in records)
-        for position, each in enumerate(records):
-            if page and size + (len(each.body) if position else whole) > _PAGE_BYTES:
-                yield page
-                page, size = {}, 0
-            page.setdefault(run, []).append(each)
-            size += len(each.body)
-    if page:
-        yield page
-
-
-def _summary(number: int, page: _Runs) -> Summary:
-    first = min((records[0] for records in page.values()), key=lambda each: each.revision)
-    last = max(records[-1].revision for records in page.values())
-    summary = Summary(number, first.revision, last, first.at)
-    for run, records in page.items():
-        own = {each.kind: each.body for each in records if each.name == "_"}
-        if any(each.kind == "join" and CLOSING in each.body for each in records):
-            summary.gathering.append(run)
-        if any(each.kind == "join" and _OPEN_JOIN in each.body for each in records):
-            summary.joining.append(run)
-        if "run" not in own:
-            summary.endings += [run] if "outcome" in own else []
-        elif (status := _lasting_status(own["run"], own.get("outcome"))) is None:
-            summary.unsettled.append(run)
-        elif status not in summary.statuses:
-            summary.statuses.append(status)
-    return summary
-
-
-def _lasting_status(record: str, outcome: str | None) -> str | None:
-    """One that can't change unless the run's record is written again, as a retry does first."""
-    try:
-        status = decode(outcome.encode(), _Status).status if outcome else "open"
-        may_be_retried = status == "failed" and decode(record.encode(), _Launched).launched
-    except UnreadableRecord:
-        return None
-    return None if status == "open" or may_be_retried else status

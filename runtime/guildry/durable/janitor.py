@@ -18,7 +18,7 @@ from guildry.durable.file_trimming import FileTrimmer
 from guildry.durable.guild_store import GuildStore
 from guildry.durable.schedules import Scheduler
 from guildry.durable.stalls import StallWatch
-from guildry.durable.store import Entry
+from guildry.durable.store import POINTER, Entry
 from guildry.durable.timers import Timers
 from guildry.spec import GuildSettings
 from guildry.spec.delivery import Retention
@@ -32,6 +32,7 @@ _SILENCE_S = 3.0
 _OLDER_SILENCE_S = 2 * _SILENCE_S
 _OLDER_MIN_AGE_S = 600.0
 _AT_ONCE = 64
+_COMPLETED = b'{"v":1,"status":"completed"'
 # A busy guild is trimmed more often, since the server holds in memory all that one round reads or removes.
 # But each purge also costs it a visit to every subject.
 _REVISIONS_BETWEEN_TRIMS = 16_000
@@ -196,7 +197,7 @@ class Janitor:
         records, caught_up = self._store.records, True
         batch: list[Entry] = []
         async for entry in records.stream.scan(
-            records.prefix + key_of("run"), after, resolve=False, page=2048
+            records.prefix + key_of("run"), after, resolve=False, page=1024
         ):
             if entry.at > began - YOUNG_RUN_S:
                 caught_up = False
@@ -204,13 +205,25 @@ class Janitor:
             batch.append(entry)
             after = entry.sequence
             if len(batch) == _AT_ONCE:
-                await asyncio.gather(*(self._watch_run(each, began) for each in batch))
+                await self._watch_runs(batch, began)
                 batch.clear()
                 await self._timers.fire()  # which can't wait for the end of a burst of runs
                 if clock.now() > began + _LONGEST_LOOK_S:
                     return after, False
-        await asyncio.gather(*(self._watch_run(each, began) for each in batch))
+        await self._watch_runs(batch, began)
         return after, caught_up
+
+    async def _watch_runs(self, entries: list[Entry], progress_read_at: float) -> None:
+        """One read rules out most: those that have completed since their record, and have no caller."""
+        records = self._store.records
+        runs, outcomes = f"{records.prefix}run.", f"{records.prefix}outcome."
+        wanted = {outcomes + each.subject.removeprefix(runs): each for each in entries}
+        for outcome in await records.stream.last_of(list(wanted)):
+            run = wanted[outcome.subject]
+            is_plain = not run.body.startswith(POINTER) and b'"caller":' not in run.body
+            if is_plain and outcome.sequence > run.sequence and outcome.body.startswith(_COMPLETED):
+                del wanted[outcome.subject]
+        await asyncio.gather(*(self._watch_run(each, progress_read_at) for each in wanted.values()))
 
     async def _watch_run(self, entry: Entry, progress_read_at: float) -> None:
         store = self._store

@@ -71,6 +71,9 @@ class Log(Protocol):
 
     async def last(self, subject: str, resolve: bool = True) -> Entry | None: ...
 
+    async def last_of(self, subjects: list[str]) -> list[Entry]:
+        """In one request, for up to `PAGE` subjects, unresolved. It may miss any, or give a replaced one."""
+
     async def next(self, subject: str, after: int, resolve: bool = False) -> Entry | None: ...
 
     async def at(self, sequence: int) -> Entry | None: ...

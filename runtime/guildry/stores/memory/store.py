@@ -255,6 +255,13 @@ class _Log(Log):
     async def last(self, subject: str, resolve: bool = True) -> Entry | None:
         return await self.read(lambda log: log.last(subject))
 
+    async def last_of(self, subjects: list[str]) -> list[Entry]:
+        def visible(log: StoredLog) -> list[Entry]:
+            latest = clock.now() - self._store.server.scan_lag_s
+            return [entry for entry in map(log.last, subjects) if entry and entry.at <= latest]
+
+        return await self.read(visible)
+
     async def next(self, subject: str, after: int, resolve: bool = False) -> Entry | None:
         return await self.read(lambda log: next(iter(log.after(subject, after)), None))
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime
 from functools import partial
+from typing import TypeVar
 
 from guildry.core.codec import from_json, to_json
 from guildry.core.message import JsonDict
@@ -30,6 +31,9 @@ _EXPECTED = "Nats-Expected-Last-Subject-Sequence"
 _ONLY_FIRST = f"{_EXPECTED}: 0\r\n{_EXPECTED}-Subject: "
 # Trimming removes an object that nothing points at after this long, so a delayed write uploads again.
 UPLOAD_LIFE_S = 120.0
+_PAGE_BYTES = 2**22
+
+T = TypeVar("T")
 
 
 def parse_time(stamp: str) -> float:
@@ -119,6 +123,10 @@ class Stream(Log):
     async def last(self, subject: str, resolve: bool = True) -> Entry | None:
         return await self._get({"last_by_subj": subject}, resolve)
 
+    async def last_of(self, subjects: list[str]) -> list[Entry]:
+        request = {"multi_last": subjects, "max_bytes": _PAGE_BYTES}
+        return (await self.read_page(request, entry_of))[0] if subjects else []
+
     async def at(self, sequence: int) -> Entry | None:
         return await self._get({"seq": sequence}, resolve=True)
 
@@ -153,8 +161,9 @@ class Stream(Log):
         """
         while True:
             start = {"start_time": format_time(since)} if since and not after else {"seq": after + 1}
-            request = {"next_by_subj": subject, "batch": page, "max_bytes": 2**22}
-            entries, more = await self._page(await self._gaps.skip(subject, start) | request)
+            request = {"next_by_subj": subject, "batch": page, "max_bytes": _PAGE_BYTES}
+            entries, left = await self.read_page(await self._gaps.skip(subject, start) | request, entry_of)
+            more = bool(entries and left)
             if not entries:
                 self._gaps.note_nothing_found(subject, start)
             for entry in entries:
@@ -168,33 +177,32 @@ class Stream(Log):
                 yield entry
             if not more:
                 return
+            entries.clear()  # before the next page comes
 
-    async def _page(self, request: JsonDict) -> tuple[list[Entry], bool]:
-        messages, left = await self.read_page(request)
-        return list(map(entry_of, messages)), bool(messages and left)
-
-    async def read_page(self, request: JsonDict) -> tuple[list[Received], int]:
-        """The messages with their headers, and how many more match."""
+    async def read_page(self, request: JsonDict, keep: Callable[[Received], T]) -> tuple[list[T], int]:
+        """What `keep` makes of each message as it comes, and how many more match."""
         for tries in itertools.count():
             try:
-                return await self._try_page(request)
+                return await self._try_page(request, keep)
             except (Interrupted, TimeoutError):
                 await self.info()  # raises if the stream is gone
                 await back_off(tries)
         raise AssertionError
 
-    async def _try_page(self, request: JsonDict) -> tuple[list[Received], int]:
-        messages: list[Received] = []
+    async def _try_page(self, request: JsonDict, keep: Callable[[Received], T]) -> tuple[list[T], int]:
+        kept: list[T] = []
+        last = "0"
         end: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
 
         def receive(message: Received) -> None:
+            nonlocal last
             headers = message.headers or {}
             if "Status" not in headers:
                 # A route between servers may lose part of a page, and compaction purges all that it has read.
-                last = (messages[-1].headers or {})["Nats-Sequence"] if messages else "0"
                 if headers["Nats-Last-Sequence"] != last and not end.done():
                     end.set_result({"Status": "part of a page was lost"})
-                messages.append(message)
+                last = headers["Nats-Sequence"]
+                kept.append(keep(message))
             elif not end.done():
                 end.set_result(headers)
 
@@ -208,7 +216,7 @@ class Stream(Log):
             await self.bus.unsubscribe(subscription)
         if status["Status"] not in ("204", "404"):
             raise Interrupted(status.get("Description", status["Status"]))
-        return messages, int(status.get("Nats-Num-Pending", "0"))
+        return kept, int(status.get("Nats-Num-Pending", "0"))
 
     async def info(self) -> JsonDict:
         return await stream_info(self.bus, self.name)

@@ -5,6 +5,7 @@ This file alone touches nats-py's private members, and is why pyproject.toml hol
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable
 
@@ -17,6 +18,8 @@ from nats.protocol.parser import Parser
 from guildry.util.logs import log
 
 _HEADER_FRAMING = len("NATS/1.0\r\n\r\n")
+_NO_STATUS = b"NATS/1.0\r\n"
+_HEADER = re.compile(r"\n([^:\r]+): *([^\r]*)")
 _GRACE_S = 0.5  # past a fence, for the turn of the loop between a write and its sending
 
 
@@ -151,7 +154,12 @@ class _Reader(Parser):
                 )
                 continue
             try:
-                headers = None if reply or body == start else await wire._process_headers(data[start:body])
+                if reply or body == start:
+                    headers = None
+                elif data.startswith(_NO_STATUS, start):  # as on each entry of a page
+                    headers = dict(_HEADER.findall(data[start:body].decode("utf-8", "replace")))
+                else:
+                    headers = await wire._process_headers(data[start:body])
                 listeners[sid](Received(subject, reply, data[body:end], headers))
             except Exception:  # it would end the client's read loop
                 log.exception("a message from NATS can't be read")

@@ -93,7 +93,7 @@ class Mirror:
 
     async def _page(self, first: int, size: int) -> tuple[list[Received], int]:
         request = {"seq": first, "next_by_subj": EVERYTHING, "batch": size, "max_bytes": _PAGE_BYTES}
-        return await self.stream.read_page(request)
+        return await self.stream.read_page(request, lambda message: message)
 
     async def _keep(self, message: Received) -> None:
         entry, life = entry_of(message), (message.headers or {}).get("Nats-TTL", "").removesuffix("s")
