@@ -301,11 +301,19 @@ def test_send_without_a_kubeconfig_says_what_to_do(tmp_path):
     assert "can't use the kubeconfig" in done.stderr
 
 
-def test_a_worker_imports_nothing_that_only_other_commands_need():
-    code = "import sys; from guildry.cli.app import build_app; build_app('worker'); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+@pytest.mark.parametrize(("fields", "has_rich"), [({}, False), ({"class_name": "absent.Agent"}, True)])
+def test_a_worker_imports_nothing_that_only_other_commands_need(tmp_path, fields, has_rich):
+    config = {"namespace": "n", "guild": "g", "settings": {}, "agent": {"name": "a", **fields}}
+    (tmp_path / "config").write_text(json.dumps(config))
+    code = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); "
+        "from guildry.cli.app import main; main()"
+    )
+    command = [sys.executable, "-c", code, "worker", "--config", tmp_path / "config", "--nats-url", ":0"]
+    modules = subprocess.run(command, capture_output=True, text=True).stdout.split()
     assert "guildry.worker.main" in modules
     assert not {"kubernetes", "ruamel.yaml", "pydantic_ai", "guildry.local", "aiohttp"} & set(modules)
+    assert ("rich" in modules) == has_rich
 
 
 async def test_the_time_for_which_a_data_folder_was_stopped_does_not_fail_its_runs(tmp_path):

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from guildry.util.imports import import_plain_structlog
+
 # Each is a function or a group of commands, as "module:name" within guildry.cli.
 COMMANDS = {
     "init": "manifests:init",
@@ -77,8 +79,11 @@ def build_app(only: str | None = None) -> typer.Typer:
 def main() -> None:
     if os.getpid() == 1:  # the kernel drops a signal that a container's first process has no handler for
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+    command = sys.argv[1] if len(sys.argv) > 1 else None
     try:
-        app = build_app(sys.argv[1] if len(sys.argv) > 1 else None)
+        if command in ("run", "up", "send", "gateway"):  # which run for long, and run no handler themselves
+            import_plain_structlog()
+        app = build_app(command)
     except KeyboardInterrupt:  # the imports take long enough for that
         sys.exit(128 + signal.SIGINT)
     app(prog_name="guildry")

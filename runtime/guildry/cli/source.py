@@ -16,6 +16,7 @@ from guildry.cli.inputs.folders import list_folder
 from guildry.cli.terminal import UsageError, note
 
 _READ_AHEAD = 64
+_REFILL = _READ_AHEAD // 2  # waking the thread for each input would cost more than reading it
 
 Item = Input | FileInput | BadInput
 
@@ -92,8 +93,10 @@ class Source:
             hand_over(None)
 
         threading.Thread(target=read, name="input", daemon=True).start()
+        taken = 0
         while (item := await queue.get()) is not None:
-            room.release()
+            if (taken := taken + 1) % _REFILL == 0:
+                room.release(_REFILL)
             if isinstance(item, Exception):
                 raise item
             yield item

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 import typer
+import uvloop
 
 from guildry.core.codec import UnreadableRecord, to_json
 from guildry.durable.errors import StoreError
@@ -55,7 +56,7 @@ def execute(main: Callable[[], Coroutine[Any, Any, int | None]]) -> NoReturn:
 
     configure_logging()
     try:
-        status = asyncio.run(until_signalled())
+        status = uvloop.run(until_signalled())
     except asyncio.CancelledError:
         if not signals:
             raise

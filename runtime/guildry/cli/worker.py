@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from guildry.spec import WorkerConfig
-from guildry.worker.main import run_worker
+from guildry.spec.imports import named_code
+from guildry.util.imports import import_plain_structlog
 
 
 def worker(
@@ -28,6 +29,9 @@ def worker(
         raise typer.Exit(2) from None
 
     parsed.revision = revision
+    if not (any(named_code(parsed.agent)) or parsed.settings.dependency_map):
+        import_plain_structlog()
+    from guildry.worker.main import run_worker
 
     def tell_supervisor() -> None:
         if ready_fd is not None:

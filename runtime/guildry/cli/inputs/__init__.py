@@ -10,7 +10,6 @@ import webencodings
 from guildry.cli.inputs.csv_rows import read_csv
 from guildry.cli.inputs.json_values import read_json, without_comment
 from guildry.cli.inputs.records import MARK_UNDECODED, BadInput, FileInput, Input, Note, UnreadableFile
-from guildry.cli.inputs.workbooks import read_workbook
 
 __all__ = ["BadInput", "FileInput", "Input", "UnreadableFile", "read_inputs"]
 
@@ -30,6 +29,8 @@ def read_inputs(
     if stream.peek(4).startswith(b"PK\x03\x04"):
         if encoding is not None:
             raise UnreadableFile(1, "--encoding is for text, and this is a workbook. Leave it out.")
+        from guildry.cli.inputs.workbooks import read_workbook
+
         yield from read_workbook(stream.read(), sheet, note)
         return
     if sheet is not None:
