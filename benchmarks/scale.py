@@ -7,8 +7,9 @@ import operator
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -18,6 +19,8 @@ from guildry.local.server import NatsServer
 from guildry.runs.client import GuildClient
 
 MODEL_CALLS = 1000
+ROUNDS = 5
+_SYNCING = "jetstream {sync_interval: always}"
 _COUNT = "async def handle(payload, state):\n    state['n'] = state.get('n', 0) + 1\n    return {}"
 _ANSWER = {
     "id": "1",
@@ -74,16 +77,22 @@ async def model_calls(url: str) -> None:
             await client.close()
 
 
+class Batch(NamedTuple):
+    seconds: float
+    client_mb: float
+    worker_mb: float
+    workers_us: list[float]  # each one's CPU for an input, without its start-up; the cheapest first
+
+
 async def _through_the_command(
-    folder: Path, label: str, spec: dict[str, Any], inputs: int, keys: int = 1
-) -> list[float]:
-    """Prints a row, and returns each worker's CPU for each input, in µs, without its start-up."""
+    folder: Path, spec: dict[str, Any], inputs: int, keys: int = 1, flags: Sequence[str] = ()
+) -> Batch:
     manifest = {"apiVersion": "guildry.dev/v1alpha1", "kind": "Guild", "metadata": {"name": "scale"}}
     spec = spec | {"exit": [f"t{len(spec['agents'])}"]}
     (folder / "guild.json").write_text(json.dumps(manifest | {"spec": spec}))
     lines = (json.dumps({"n": n, "key": n % keys, "text": TEXT}) + "\n" for n in range(inputs))
     (folder / "inputs.jsonl").write_text("".join(lines))
-    arguments = ["-m", "guildry", "run", "guild.json", "--input-file", "inputs.jsonl"]
+    arguments = ["-m", "guildry", "run", "guild.json", "--input-file", "inputs.jsonl", *flags]
     command = await asyncio.create_subprocess_exec(
         sys.executable, *arguments, cwd=folder, stdout=asyncio.subprocess.PIPE
     )
@@ -103,37 +112,51 @@ async def _through_the_command(
                 used.append((done, [sum(each.cpu_times()[:2]) for each in workers]))
         seconds = time.perf_counter() - began
     assert (await command.wait(), done) == (0, inputs)
-    print(
-        f"| {label} | {seconds:.1f} | {inputs / seconds:,.0f} | {client_mb:.0f} | {worker_mb:.0f} |",
-        flush=True,
-    )
     (first, before), (last, after) = used[0], used[-1]
-    return sorted(each / (last - first) * 1e6 for each in map(operator.sub, after, before))
+    workers_us = sorted(each / (last - first) * 1e6 for each in map(operator.sub, after, before))
+    return Batch(seconds, client_mb, worker_mb, workers_us)
 
 
-async def growth(folder: Path, floor_us: float) -> None:
+async def growth(folder: Path) -> None:
     print("\n| `guildry run` | Seconds, with start-up | Runs/s | Client, MB | Largest worker, MB |")
     print("|---|---|---|---|---|")
+
+    async def row(label: str, spec: dict[str, Any], inputs: int, keys: int = 1) -> None:
+        seconds, client_mb, worker_mb, _ = await _through_the_command(folder, spec, inputs, keys)
+        figures = f"{seconds:.1f} | {inputs / seconds:,.0f} | {client_mb:.0f} | {worker_mb:.0f}"
+        print(f"| {inputs:,} inputs{label} | {figures} |", flush=True)
+
     for inputs in (10_000, 100_000):
-        workers_us = await _through_the_command(
-            folder, f"{inputs:,} inputs, 3 agents", systems.chain(systems.ASYNC_SCRIPT), inputs
-        )
+        await row(", 3 agents", systems.chain(systems.ASYNC_SCRIPT), inputs)
     keyed = systems.chain({"python_script": _COUNT, "state_key": "payload.key"}, 1)
     for keys in (1_000, 10_000):
-        await _through_the_command(folder, f"10,000 inputs over {keys:,} state keys", keyed, 10_000, keys)
+        await row(f" over {keys:,} state keys", keyed, 10_000, keys)
     for agents in (2, 20):
-        await _through_the_command(
-            folder, f"2,000 inputs, {agents} agents", systems.chain(systems.ASYNC_SCRIPT, agents), 2_000
-        )
-    print("\nEach worker's CPU for one of the 100,000 runs. One also ends the runs, and one is the janitor:")
-    for each in workers_us:
-        print(f"{each:.0f} µs, {each / floor_us:.1f} times the floor")
+        await row(f", {agents} agents", systems.chain(systems.ASYNC_SCRIPT, agents), 2_000)
+
+
+async def hop_against_the_floor(folder: Path, syncing: bool) -> None:
+    """They take turns. Of three workers, one also ends the runs and one is the janitor."""
+    rounds = []
+    with NatsServer(folder / f"floor-{syncing}", config=_SYNCING if syncing else "") as server:
+        for number in range(ROUNDS):
+            async with systems.floor(server.url) as pipeline:
+                floor = await measure(server.url, pipeline, 3_000 if syncing else 30_000)
+            flags = ["--data-dir", f"data-{number}"] if syncing else []
+            batch = await _through_the_command(folder, systems.chain(systems.ASYNC_SCRIPT), 10_000, 1, flags)
+            rounds.append((floor.cpu_us, batch.workers_us[0], batch.workers_us[-1]))
+    floor_us, hop_us, dearest_us = map(statistics.median, zip(*rounds, strict=True))
+    ratios = sorted(hop / floor for floor, hop, _ in rounds)
+    figures = f"{floor_us:.0f} | {hop_us:.0f} | {hop_us / floor_us:.2f} | {ratios[0]:.1f} to {ratios[-1]:.1f}"
+    print(f"| {'Syncing' if syncing else 'Not syncing'} | {figures} | {dearest_us:.0f} |", flush=True)
 
 
 async def measure_all(folder: Path) -> None:
     with NatsServer(folder / "scale") as server:
         await start_up(server.url)
         await model_calls(server.url)
-        async with systems.floor(server.url) as pipeline:
-            floor = await measure(server.url, pipeline, 20_000)
-    await growth(folder, floor.cpu_us)
+    await growth(folder)
+    print("\n| CPU | Floor, µs | Hop in `guildry run`, µs | Ratio | In each round | Busiest worker, µs |")
+    print("|---|---|---|---|---|---|")
+    for syncing in (True, False):
+        await hop_against_the_floor(folder, syncing)

@@ -43,9 +43,9 @@ class DefaultStep:
         self._step, self.passes_through = step, False
 
     async def __call__(self, ctx: ProcessContext[Any]) -> None:
-        message = ctx.message
+        message = ctx._invocation.message
         if self._script is not None:
-            fields = await self._script(ctx)
+            fields = await self._script.run(ctx)
         elif self._step is not None:
             fields = await self._step(ctx._invocation)
         else:

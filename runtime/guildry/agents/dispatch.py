@@ -61,6 +61,8 @@ class AgentHandler(Handler):
         self._essential = frozenset(spec.essential_topics)
         self._overheard = {t for t in self._essential if not any(matches(p, t) for p in spec.topics_heard)}
         self._only_when_tagged = spec.act_only_when_tagged
+        is_choosy = self._typed or self._overheard or self._only_when_tagged
+        self._for_everything = [] if is_choosy else self._find(RAW_JSON_FORMAT, is_error=False, for_all=True)
         self._unhandled: set[str] = set()
         try:
             self._first_state = state_json(agent._resting_state) if agent._resting_state else None
@@ -115,7 +117,7 @@ class AgentHandler(Handler):
     def accepts(self, message: Message) -> bool:
         if message.to_tags and not filters.has_tags(self._spec, message):
             return False
-        if self._matching(message) or self._is_pinged(message):
+        if self._for_everything or self._matching(message) or self._is_pinged(message):
             return True
         if not self._is_for_all_handlers(message):
             return False
@@ -186,7 +188,8 @@ class AgentHandler(Handler):
             saved = to_json(invocation.state)
         ctx: ProcessContext[Any] | None = None
         try:
-            for method, parse in self._matching(message) or self._for_a_caller(invocation):
+            found = self._for_everything or self._matching(message) or self._for_a_caller(invocation)
+            for method, parse in found:
                 if method.expression is not None and not filters.passes(method.expression, invocation):
                     continue
                 if method.marks.predicate is not None and not method.marks.predicate(agent, message):

@@ -4,6 +4,7 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -34,18 +35,17 @@ class Script:
         self.stateful = "state" in self._wanted
         self.source = source if "ctx" in self._wanted else ""  # which may reach state through ctx
 
-    async def __call__(self, ctx: ProcessContext[Any]) -> JsonDict | None:
-        payload = ctx.payload
-        arguments = {name: _ARGUMENTS[name](ctx) for name in self._wanted} if self._wanted else {}
-        if self._is_async:
-            result = await self._handle(payload, **arguments)
-        else:
-            result = await run_sync(lambda: self._handle(payload, **arguments))
+    async def run(self, ctx: ProcessContext[Any]) -> JsonDict | None:
+        handle = self._with_arguments(ctx) if self._wanted else self._handle
+        result = await (handle(ctx.payload) if self._is_async else run_sync(handle, ctx.payload))
         if result is not None and not isinstance(result, dict):
             raise TypeError(
                 f"`handle` must return a dict, or None to send nothing, not {type(result).__name__}"
             )
         return result
+
+    def _with_arguments(self, ctx: ProcessContext[Any]) -> Callable[..., Any]:
+        return partial(self._handle, **{name: _ARGUMENTS[name](ctx) for name in self._wanted})
 
 
 def _load(source: str, agent_id: str) -> Callable[..., Any]:

@@ -21,6 +21,8 @@ class Packed(Struct, array_like=True):
 
 Runs = dict[str, Raw]  # a list of Packed for each, decoded only when it is wanted
 
+_DIGEST = re.compile(DIGEST.encode())
+
 decode_packed = msgspec.json.Decoder(list[Packed]).decode
 _decode_runs = msgspec.json.Decoder(Runs).decode
 
@@ -38,7 +40,7 @@ class Page(Struct, omit_defaults=True):
         deflated = zlib.compress(text, level=1)
         if 2 * len(deflated) > len(text):  # as base64 it would save little
             return cls(runs)
-        return cls(deflated=deflated, files=sorted(set(re.findall(DIGEST, text.decode()))))
+        return cls(deflated=deflated, files=sorted({each.decode() for each in _DIGEST.findall(text)}))
 
     def opened(self) -> Runs:
         try:

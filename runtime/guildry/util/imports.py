@@ -1,21 +1,22 @@
-"""Keeps a library from loading an optional package that this process has no use for."""
+"""Keeps a library from loading optional packages that this process has no use for."""
 
 import importlib
 import sys
+from typing import Any
 
 
-def import_without(name: str, optional: str) -> None:
-    """The library takes `optional` for missing. Other code can still import it afterwards."""
-    if optional in sys.modules:
-        return
-    sys.modules[optional] = None  # type: ignore[assignment]
+def import_without(name: str, *optional: str) -> None:
+    """The library takes those packages for missing. Other code can still import them afterwards."""
+    hidden: dict[str, Any] = {each: None for each in optional if each not in sys.modules}
+    sys.modules.update(hidden)
     try:
         importlib.import_module(name)
     finally:
-        del sys.modules[optional]
+        for each in hidden:
+            del sys.modules[each]
 
 
 def import_plain_structlog() -> None:
-    """Without Rich, which takes 5 MB for tracebacks that we never print. Not for a process with a user's
-    own classes, whose logging may ask for them."""
-    import_without("structlog", "rich")
+    """It saves 6 MB, for features that we don't use, such as Rich's tracebacks. Not for a process with a
+    user's own classes, whose logging may ask for them."""
+    import_without("structlog", "rich", "greenlet")

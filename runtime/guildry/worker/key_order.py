@@ -5,8 +5,9 @@ and when its holder dies the server hands it to another.
 """
 
 from bisect import insort
-from dataclasses import dataclass, field
 from itertools import islice, takewhile
+
+from msgspec import Struct
 
 from guildry.core.effects import Place
 from guildry.core.message import Message
@@ -18,8 +19,7 @@ from guildry.durable.store import Entry
 _OVERHEAD_BYTES = 4096
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
+class Turn(Struct, eq=False):
     """One message of one key."""
 
     sequence: int
@@ -29,10 +29,10 @@ class Turn:
     commit_id: str
     overtakes: bool = False
     is_handed: bool = False  # so another revision may have had it
-    last_try: tuple[bytes, list[Place], Step] | None = field(default=None, repr=False)  # see `Lines`
+    last_try: tuple[bytes, list[Place], Step] | None = None  # see `Lines`
     entry: Entry | None = None  # of a small message that was read from the log
     delivery: Delivery | None = None  # None while it is another replica's, or back in the queue
-    unread: Message | None = field(default=None, repr=False)  # parsed already, and not yet given to a handler
+    unread: Message | None = None  # parsed already, and not yet given to a handler
 
 
 class KeyOrder:

@@ -40,6 +40,7 @@ MOST_WAITING_BYTES = 2**25
 _POLL_S = 0.25
 _MOST_REMEMBERED = 100_000
 _SMALL_BYTES, _MOST_KEPT = 4096, 16_384
+_MOST_PARSED = 512  # of the small messages that wait, so that they needn't be parsed twice
 
 # From a message's subject, sequence and content to its turn, or None if it doesn't use state.
 TurnOf = Callable[[str, int, Message], Turn | None]
@@ -147,9 +148,10 @@ class KeyQueues:
         self._order.hold(turn, delivery)
         if delivery.count > 1:
             self._make_room()
-        if self._order.queues[turn.key][0] is turn:
+        is_first = self._order.queues[turn.key][0] is turn
+        if is_first or (len(delivery.body) <= _SMALL_BYTES and self._order.held <= _MOST_PARSED):
             turn.unread = message
-        else:
+        if not is_first:
             # It has been waiting, so its earlier deliveries don't show that it kills its worker.
             delivery.count = min(delivery.count, SUSPECT_DELIVERY - 1)
             if is_shared:

@@ -50,8 +50,8 @@ class Lines:
 
     async def step(self, job: Job, turn: Turn, source: Input, message: Message, state: bytes) -> Step:
         """Handles the message if it is its turn, and otherwise holds it. Leaves the new line in `job`."""
-        line, woken_from = job.line, message.resume and (message.resume.place or message.resume.held_id)
-        mine = next((place for place in line if place.held_id == woken_from), None)
+        line = job.line
+        mine = _place_in(line, message) if line else None
         if line and mine is not line[0]:
             message.first_stored_at = message.first_stored_at or source.stored_at
             if mine is not None:  # woken before its turn: by a cancel, or to look again
@@ -121,3 +121,8 @@ class Lines:
         if sequence is not None and (sequence > job.sequence or message.priority < Priority.NORMAL):
             return True
         return await is_handed_over(self._store, self._agent.first_id, self._revision, place)
+
+
+def _place_in(line: list[Place], message: Message) -> Place | None:
+    woken_from = message.resume and (message.resume.place or message.resume.held_id)
+    return next((place for place in line if place.held_id == woken_from), None)

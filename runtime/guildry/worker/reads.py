@@ -11,7 +11,6 @@ from guildry.core.codec import to_json
 from guildry.core.deltas import Piece, delta, size_of
 from guildry.core.effects import Effect, EndRun, RecordStep, Trail, UpdateGuildState, transaction_in
 from guildry.core.guild_state import digest_of
-from guildry.core.ids import derive_id
 from guildry.core.message import Message
 from guildry.core.records import LastStep, Reads, StepRecord, Version
 from guildry.durable import clock
@@ -50,7 +49,7 @@ class ReadRecorder:
         times = waits.unsaved_times() if waits else {}
         if run.deadline is None or not (state or guild_state or times):
             return effects
-        step_id, reads = derive_id(invocation.commit_id, "reads"), Reads(times=times)
+        step_id, reads = f"{invocation.commit_id}-reads", Reads(times=times)
         if state:
             reads.state, reads.left = Version([state.decode()]), digest_of(changed)
             reads.state_version = self._agent.state_version
@@ -131,7 +130,7 @@ def _link(trail: Trail | None, base: tuple[str, str], pieces: list[Piece], diges
 def _reads_in(effects: list[Effect]) -> tuple[str, Reads, list[Effect]] | None:
     """With the id of its step, and the list that holds it."""
     effects = transaction.effects if (transaction := transaction_in(effects)) else effects
-    for effect in effects[-3:]:  # a Release may follow
+    for effect in effects[:-4:-1]:  # a Release may follow
         step = effect.step if isinstance(effect, RecordStep) else getattr(effect, "last_step", None)
         if step is not None and step.record.reads is not None:
             return step.id, step.record.reads, effects

@@ -19,7 +19,6 @@ from urllib.parse import unquote, urlsplit
 
 from nats import errors as nats_errors
 from nats.aio import transport
-from nats.aio.subscription import Subscription
 
 from guildry.core.codec import from_json, to_json
 from guildry.core.message import JsonDict
@@ -69,7 +68,7 @@ class Bus:
         self._numbers = itertools.count()
         self._waiting: dict[str, tuple[OnAnswer, float]] = {}
         self._listeners: dict[int, tuple[str, Listener]] = {0: (self._inbox + "*", self._on_reply)}
-        self._subscriptions: dict[int, tuple[Wire, Subscription]] = {}
+        self._subscriptions: dict[int, tuple[Wire, str]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._last_error: Exception | None = None
         next(self._numbers)

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from msgspec import Struct
 from nats import errors
 from nats.aio.client import Client
-from nats.aio.subscription import Subscription
 from nats.protocol.parser import Parser
 
 from guildry.util.logs import log
 
 _HEADER_FRAMING = len("NATS/1.0\r\n\r\n")
+_CONNECTED = Client.CONNECTED
 _NO_STATUS = b"NATS/1.0\r\n"
 _HEADER = re.compile(r"\n([^:\r]+): *([^\r]*)")
 _GRACE_S = 0.5  # past a fence, for the turn of the loop between a write and its sending
@@ -64,7 +64,7 @@ class Wire(Client):
         self, subject: str, body: bytes, reply: str = "", headers: str = "", until: float = math.inf
     ) -> None:
         """Publishes without checking the text. `headers` is whole lines, each ending in CRLF."""
-        if self._status != Client.CONNECTED:
+        if self._status != _CONNECTED:
             raise errors.ConnectionClosedError
         if (size := len(body)) > self._max_payload:
             raise errors.MaxPayloadError
@@ -82,7 +82,7 @@ class Wire(Client):
     def acknowledge(self, receipt: str) -> None:
         """Does nothing without a connection."""
         if not self._pending or self._pending[-1] is not self._frames:
-            if self._status != Client.CONNECTED:
+            if self._status != _CONNECTED:
                 return
             self._start_frames()
         self._frames += f"PUB {receipt} 0\r\n\r\n".encode()
@@ -98,18 +98,26 @@ class Wire(Client):
     def discard_unsent(self) -> None:
         self._pending, self._pending_data_size = [], 0
 
-    async def listen(self, subject: str, listener: Listener) -> Subscription:
+    async def listen(self, subject: str, listener: Listener) -> str:
         """The listener is called as each message is read, with no queue in between."""
-        self._listeners[str(self._sid + 1)] = listener
-        return await self.subscribe(subject)
+        self._sid += 1
+        self._listeners[sid := str(self._sid)] = listener
+        await self._command(f"SUB {subject} {sid}")
+        return sid
 
-    async def stop_listening(self, subscription: Subscription, drain: bool) -> None:
+    async def stop_listening(self, sid: str, drain: bool) -> None:
         try:
-            await subscription.unsubscribe()
+            await self._command(f"UNSUB {sid}")
             for _ in range(2 * drain):  # the first PING overtakes the UNSUB, which waits for the flusher
                 await self.flush()
         finally:
-            self._listeners.pop(str(subscription._id), None)
+            self._listeners.pop(sid, None)
+
+    async def _command(self, line: str) -> None:
+        if self._status != _CONNECTED:
+            raise errors.ConnectionClosedError
+        await self._send_command(f"{line}\r\n".encode())
+        await self._flush_pending()
 
 
 class _Reader(Parser):
