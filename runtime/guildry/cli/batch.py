@@ -13,6 +13,7 @@ from guildry.cli.progress import Display, open_display
 from guildry.cli.source import Source
 from guildry.cli.standstill import explain_standstill
 from guildry.cli.terminal import BAD_USAGE, SOME_FAILED, UsageError
+from guildry.cli.window import Window
 from guildry.core.codec import to_json
 from guildry.core.message import JsonDict, Message
 from guildry.core.records import RunError
@@ -23,7 +24,6 @@ from guildry.runs.client import GuildClient, GuildFull, InputRefused, KeyReused,
 from guildry.spec.topics import check_topic
 
 _SUBMITTING_AT_ONCE = 128
-_REFILL_S = 0.02
 # Results that may wait behind a slow one, for each run that may be open.
 _HELD_BACK = 8
 _QUIET_S = 5.0
@@ -91,7 +91,7 @@ class Batch:
         self._source = source
         self._options = options
         self._own_since = own_since
-        self._open = asyncio.Semaphore(window)
+        self._window = Window(window)
         self._submitting = asyncio.Semaphore(_SUBMITTING_AT_ONCE)
         self._is_ordered = False
         self._in_order: asyncio.Queue[asyncio.Task[JsonDict] | None] = asyncio.Queue(window * _HELD_BACK)
@@ -114,12 +114,7 @@ class Batch:
                     tasks.create_task(self._print_messages(since, finished))
                 tasks.create_task(self._feed(tasks))
                 watching = tasks.create_task(self._explain_a_standstill())
-                while (next_in_order := await self._in_order.get()) is not None:
-                    line = await next_in_order
-                    if self._options.output_dir is not None:
-                        line["files"] = await self._save_files(line, self._options.output_dir)
-                    if not self._options.messages:
-                        self._display.output(line)
+                await self._print_results()
                 watching.cancel()
                 if self._options.messages or self._own_since is not None:
                     await self._until_idle()
@@ -132,6 +127,27 @@ class Batch:
         elif not (self._done or self._status or self._source.is_absent):
             self._display.note(f"{self._source.name} holds no inputs")
         return max(self._status, SOME_FAILED if self._failed else 0)
+
+    async def _print_results(self) -> None:
+        """Those that are ready go out in one write, before any wait."""
+        ready: list[JsonDict] = []
+        folder = self._options.output_dir
+        while True:
+            if self._in_order.empty():
+                self._print(ready)
+            following = await self._in_order.get()
+            if following is None or not following.done() or folder is not None:
+                self._print(ready)
+            if following is None:
+                return
+            ready.append(line := await following)
+            if folder is not None:
+                line["files"] = await self._save_files(line, folder)
+
+    def _print(self, results: list[JsonDict]) -> None:
+        if results and not self._options.messages:
+            self._display.output(*results)
+        results.clear()
 
     async def _check_destination(self) -> None:
         store, options = self._client.store, self._options
@@ -156,10 +172,7 @@ class Batch:
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         try:
             async for read in self._source:
-                was_full = self._open.locked()
-                await self._open.acquire()
-                if was_full:  # inputs that go together cost each process less than a trickle
-                    await asyncio.sleep(_REFILL_S)
+                await self._window.enter()
                 item = await self._upload(read) if isinstance(read, FileInput) else read
                 places = _SUBMITTING_AT_ONCE if self._goes_alone(item) else 1
                 for _ in range(places):
@@ -210,7 +223,7 @@ class Batch:
             line = self._refused(number, refusal)
         else:
             line = (await self._result(run_id)).to_dict()
-        self._open.release()
+        self._window.leave()
         self._done += 1
         self._failed += line["status"] in ("failed", "cancelled")
         self._display.advance(self._failed)

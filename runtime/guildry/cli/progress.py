@@ -19,11 +19,11 @@ class Display:
     def __init__(self, bar: "tuple[Progress, TaskID] | None" = None) -> None:
         self._bar = bar
 
-    def output(self, value: Any) -> None:
+    def output(self, *values: Any) -> None:
         if self._bar is not None and sys.stdout.isatty():
-            self.note(to_json(value).decode())
+            self.note("\n".join(to_json(each).decode() for each in values))
         else:
-            print_json(value)
+            print_json(*values)
 
     def note(self, text: str) -> None:
         if self._bar is None:

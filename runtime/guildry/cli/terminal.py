@@ -31,9 +31,9 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def print_json(value: Any) -> None:
-    """One line on standard output, in UTF-8 whatever the locale."""
-    sys.stdout.buffer.write(to_json(value) + b"\n")
+def print_json(*values: Any) -> None:
+    """A line for each on standard output, in UTF-8 whatever the locale."""
+    sys.stdout.buffer.writelines(to_json(each) + b"\n" for each in values)
     sys.stdout.buffer.flush()
 
 

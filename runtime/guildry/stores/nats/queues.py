@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from guildry.core.codec import to_json
+from guildry.core.codec import from_json, to_json
 from guildry.core.message import JsonDict
 from guildry.durable.errors import Interrupted
 from guildry.durable.store import MOST_BYTES_ASKED, PULL_LIFE_S, Entry, OnDelivery, Queue, QueueConfig
@@ -84,11 +84,12 @@ def keep(bus: Bus, receipt: str) -> None:
     bus.send(receipt, b"+WPI")
 
 
-def _numbers(reply: str) -> Iterator[int]:
+def _numbers(reply: str) -> list[int]:
     """How often a message was delivered, its sequence, the consumer's count of deliveries, and its time."""
     parts = reply.split(".")
-    # The long form starts with a domain and an account.
-    return map(int, parts[4:8] if len(parts) == 9 else parts[6:10])
+    # The long form starts with a domain and an account. As JSON, they take half the time of four `int`s.
+    numbers: list[int] = from_json(f"[{','.join(parts[4:8] if len(parts) == 9 else parts[6:10])}]")
+    return numbers
 
 
 class ConsumerFeed:

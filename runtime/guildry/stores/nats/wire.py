@@ -75,7 +75,10 @@ class Wire(Client):
             head = f"PUB {subject} {reply} {size}\r\n"
         if not self._pending or self._pending[-1] is not self._frames:
             self._start_frames()
-        self._frames += b"%b%b\r\n" % (head.encode(), body)
+        frames = self._frames
+        frames += head.encode()
+        frames += body
+        frames += b"\r\n"
         if until < self._send_by:
             self._send_by = until
 
