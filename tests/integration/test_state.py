@@ -111,10 +111,10 @@ async def test_guild_state_updates_apply_once_however_often_their_outbox_is_fini
 async def test_a_job_that_raises_leaves_its_neighbours_committed(start_guild):
     store = (await start_guild(counter(), workers=False)).store
 
-    async def append(state):
+    async def append(job, state):
         return b'{"n":%d}' % (from_json(state).get("n", 0) + 1), []
 
-    async def broken(state):
+    async def broken(job, state):
         raise LookupError
 
     runs = [append, broken, append]

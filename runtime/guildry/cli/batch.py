@@ -22,6 +22,7 @@ from guildry.durable.files import FileMissing, InvalidFile, files_in, is_file, p
 from guildry.durable.store import LARGEST_INLINE_BYTES
 from guildry.runs.client import GuildClient, GuildFull, InputRefused, KeyReused, RunResult
 from guildry.spec.topics import check_topic
+from guildry.util.collector import collect_less_often
 
 _SUBMITTING_AT_ONCE = 128
 # Results that may wait behind a slow one, for each run that may be open.
@@ -108,6 +109,7 @@ class Batch:
         self._is_ordered = any(queue.config.one_at_a_time for queue in queues)
         since = await self._client.position() if self._own_since is None else self._own_since
         finished = asyncio.Event()
+        collect_less_often()
         with open_display(self._source.count) as self._display:
             async with asyncio.TaskGroup() as tasks:
                 if self._options.messages:

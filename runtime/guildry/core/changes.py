@@ -15,6 +15,7 @@ from guildry.core.codec import from_json
 INPUTS = "_inputs"  # each join sets it anew
 
 _ABSENT: Any = object()
+_BRACE, _QUOTE = b'{"'
 _DEEPEST = 32  # an object below this level counts as one value
 _members = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -54,9 +55,9 @@ def record(
 
     `left` is the input as the step left it, perhaps with fields deleted in place.
     """
-    if not after.startswith(b"{"):
+    if after[0] != _BRACE:
         return changes
-    old, new = _members(before) if before.startswith(b"{") else {}, _members(after)
+    old, new = _members(before) if before[0] == _BRACE else {}, _members(after)
     old.pop(INPUTS, None)
     new.pop(INPUTS, None)
     # An error, or an output that shares no field with its input, is an answer: what it omits isn't removed.
@@ -77,7 +78,7 @@ def _record_fields(
             inside[name] = step
         elif old[name] != value:
             before, after = bytes(old[name]), bytes(value)
-            if before.startswith(b"{") and after.startswith(b"{") and level < _DEEPEST:
+            if before[0] == after[0] == _BRACE and level < _DEEPEST:
                 inside[name] = _record_fields(
                     changes.of(name), _members(before), _members(after), step, level + 1
                 )
@@ -88,7 +89,7 @@ def _record_fields(
 
 def _same(one: bytes, other: bytes) -> bool:
     """JSONata may reorder members or write 1.0 as 1. Python alone would also take `true` for 1."""
-    if other.startswith(b'"') or (one.isdigit() and other.isdigit()):
+    if other[0] == _QUOTE or (one.isdigit() and other.isdigit()):
         return one == other  # the encoder has one spelling for these
     return from_json(one) == from_json(other) and all(
         one.count(word) == other.count(word) for word in (b"true", b"false")

@@ -37,7 +37,7 @@ class Job:
     sequence: int
     redelivered: bool
     fence: Fence | None
-    run: Callable[[bytes], Awaitable[Step]]  # from the state as JSON to the new state and the effects
+    run: Callable[["Job", bytes], Awaitable[Step]]  # from the state as JSON to the new state and the effects
     ttl_s: float | None = None
     line: list[Place] = field(init=False)  # the key's, as `run` finds it and leaves it
     trail: Trail | None = field(init=False)  # likewise
@@ -227,7 +227,7 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
             continue  # a second job with one id waits for the next group, which finds it applied
         job.line, job.trail = line, trail
         try:
-            changed, effects = await job.run(state)
+            changed, effects = await job.run(job, state)
             if job.fence is not None and clock.now() > job.fence.until:
                 await job.fence.check()
         except Exception:

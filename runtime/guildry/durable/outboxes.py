@@ -37,7 +37,7 @@ from guildry.durable.ledger import Job, Ledger, Step
 from guildry.durable.names import MARKER, address
 from guildry.durable.offers import Offers
 from guildry.durable.runs import Runs
-from guildry.durable.shared_steps import shared_key, take_steps
+from guildry.durable.shared_steps import shared_key, split_off_step, take_steps
 from guildry.durable.signals import Signals
 from guildry.durable.storage import Storage
 from guildry.util.logs import log
@@ -133,19 +133,15 @@ class Outboxes:
 
     async def _offer_all(self, outboxes: list[Outbox], until: float) -> list[Outbox]:
         """Spares each a task, up to the first that is more than a message and a step. Returns those left."""
-        offers, offered = Offers(), 0
+        offers, offered, offer_step = Offers(), 0, self._runs.offer_step
         for outbox in outboxes:
-            if outbox.effects and type(last := outbox.effects[-1]) is RecordStep:
-                outbox = replace(outbox, effects=outbox.effects[:-1])
-                if not (
-                    _is_one_message(outbox.effects)
-                    and self._runs.offer_step(outbox.run_id, last.step, until, offers.on_answer)
-                ):
-                    break
-                offers.made += 1
-            if not self.offer(outbox, until, offers.on_answer):
+            last, effects = split_off_step(outbox.effects)
+            if last is not None:
+                outbox = replace(outbox, effects=effects)
+            if not offers.add(self.offer(outbox, until, offers.on_answer)):
                 break
-            offers.made += 1
+            if last and not offers.add(offer_step(outbox.run_id, last.step, until, offers.on_answer)):
+                break
             offered += 1
         return outboxes[offered:] if await offers.were_stored() else outboxes
 
@@ -206,7 +202,7 @@ class Outboxes:
     async def _transact(self, outbox: Outbox, transaction: Transaction, fence: Fence | None) -> None:
         """A transaction is one more input, of the guild's own key. Its guard keeps the verdict."""
 
-        async def run(state: bytes) -> Step:
+        async def run(_: Job, state: bytes) -> Step:
             if transaction.read in (None, digest_of(state)):
                 # The next execution meets the same fault before it commits, and reports it as its own.
                 with contextlib.suppress(Exception):
@@ -226,7 +222,7 @@ class Outboxes:
     ) -> None:
         """An update by itself, as outboxes stored without a transaction hold it."""
 
-        async def run(state: bytes) -> Step:
+        async def run(_: Job, state: bytes) -> Step:
             try:
                 return state_after(state, [effect.update]), []
             except Exception as error:
@@ -248,10 +244,6 @@ class Outboxes:
         if (record := await self._runs.record(run_id)) is None:
             return [Hold(held)]
         return [Hold(held), EndRun("failed", error=failure, caller=record.input.run.caller)]
-
-
-def _is_one_message(effects: list[Effect]) -> bool:
-    return not effects or (len(effects) == 1 and type(effects[0]) is Publish)
 
 
 def _head(outbox: Outbox) -> tuple[str, bytes, int]:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from guildry.core.codec import UnreadableRecord, decode, encode
-from guildry.core.effects import Outbox, RecordStep
+from guildry.core.effects import Effect, Outbox, RecordStep
 from guildry.core.records import StepRecord
 from guildry.durable.bucket import ANY, GUILD_WIDE, Bucket, key_of
 from guildry.util.logs import log
@@ -29,16 +29,22 @@ def shared_key(commit_id: object = ANY) -> str:
     return key_of(KIND, GUILD_WIDE, commit_id)
 
 
+def split_off_step(effects: list[Effect]) -> tuple[RecordStep | None, list[Effect]]:
+    """The last effect if it records a step, and the others."""
+    return (last, effects[:-1]) if effects and type(last := effects[-1]) is RecordStep else (None, effects)
+
+
 def take_steps(outboxes: list[Outbox]) -> tuple[SharedSteps | None, list[Outbox]]:
     """The steps that may share a record, and copies of the outboxes without them."""
+    if len(outboxes) < _FEWEST:
+        return None, outboxes
     steps: dict[str, tuple[str, Any]] = {}
     rest = []
     for outbox in outboxes:
-        effects = outbox.effects
-        last = effects[-1] if effects else None
-        if type(last) is RecordStep and last.may_share and outbox.run_id not in steps:
+        last, effects = split_off_step(outbox.effects)
+        if last is not None and last.may_share and outbox.run_id not in steps:
             steps[outbox.run_id] = last.step.id, last.step.record
-            rest.append(Outbox(outbox.commit_id, outbox.run_id, outbox.sequence, effects[:-1]))
+            rest.append(Outbox(outbox.commit_id, outbox.run_id, outbox.sequence, effects))
         else:
             rest.append(outbox)
     return (SharedSteps(steps), rest) if len(steps) >= _FEWEST else (None, outboxes)

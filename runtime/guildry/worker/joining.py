@@ -52,7 +52,7 @@ class Joiner:
                     "a second result for one item is dropped; join them before the gather", item=split.index
                 )
 
-        async def run(state: bytes) -> Step:
+        async def run(_: Job, state: bytes) -> Step:
             if (diverted := await self._executor.divert(delivery, message, commit_id)) is not None:
                 return state, diverted
             bucket = _read_bucket(state)

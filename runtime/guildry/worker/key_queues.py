@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import structlog
 
@@ -61,6 +62,7 @@ class KeyQueues:
         self._store = store
         self._handler = handler
         self._agent = agent = handler.config.agent
+        self._state_ttl_s = agent.state_ttl_s
         self._executor = executor
         self._pulls = pulls
         self._turn_of = turn_of
@@ -238,23 +240,19 @@ class KeyQueues:
 
     def _job(self, turn: Turn, first: Delivery) -> Job:
         source: Input = turn.delivery or _Borrowed(self._store, turn)
-
-        async def run(state: bytes) -> Step:
-            # A handler may change its message, so each execution gets a copy of its own.
-            message, turn.unread = turn.unread or await source.read(), None
-            if message.resume is not None:
-                await self._store.holds.drop(message.run_id, message.resume.held_id)
-            step = await self._lines.step(job, turn, source, message, state)
-            self._executor.reads.shorten(job, turn.key, state, step)
-            return step
-
         # While the group's first message is unacknowledged, no later one's guard is trimmed.
         fence = (first if turn.sequence >= first.sequence else turn.delivery or first).fence
-        is_doubtful = source.count > 1 or turn.is_handed
-        job = Job(
-            turn.commit_id, turn.run_id, turn.sequence, is_doubtful, fence, run, self._agent.state_ttl_s
-        )
-        return job
+        is_doubtful, run = source.count > 1 or turn.is_handed, partial(self._run, turn, source)
+        return Job(turn.commit_id, turn.run_id, turn.sequence, is_doubtful, fence, run, self._state_ttl_s)
+
+    async def _run(self, turn: Turn, source: Input, job: Job, state: bytes) -> Step:
+        # A handler may change its message, so each execution gets a copy of its own.
+        message, turn.unread = turn.unread or await source.read(), None
+        if message.resume is not None:
+            await self._store.holds.drop(message.run_id, message.resume.held_id)
+        step = await self._lines.step(job, turn, source, message, state)
+        self._executor.reads.shorten(job, turn.key, state, step)
+        return step
 
     def _let_go(self, turn: Turn) -> Delivery | None:
         self.peers.notice().withdrawn.append(turn.sequence)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from guildry.durable.roster import ChangeRefused
 from guildry.spec import WorkerConfig
 from guildry.stores.nats.connection import Bus
 from guildry.stores.nats.store import open_guild
+from guildry.util.collector import collect_less_often
 from guildry.util.tasks import stop_tasks
 from guildry.worker.logs import configure_logging, is_in_a_pod
 from guildry.worker.loop import Worker
@@ -37,8 +37,7 @@ def run_worker(
     configure_logging()
 
     def ready() -> None:
-        gc.freeze()  # what was imported stays, so the collector needn't keep visiting it
-        gc.set_threshold(20_000)  # a pipeline of messages is thousands of objects that are about to die
+        collect_less_often()
         if on_ready is not None:
             on_ready()
 
