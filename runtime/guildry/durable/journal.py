@@ -35,7 +35,8 @@ from guildry.durable.once import OnceIds, label_of
 from guildry.durable.playback import current_playback
 from guildry.durable.rests import note_rest
 from guildry.durable.step_records import StepRecords
-from guildry.durable.waits import Ask, Waits
+from guildry.durable.wait_records import Ask
+from guildry.durable.waits import Waits
 from guildry.spec import WorkerConfig
 
 T = TypeVar("T")
@@ -180,7 +181,7 @@ class Journal:
     def now(self) -> float:
         """Each branch has its own series of times."""
         task = self._branch()
-        return self.begin_waits().time(self.next_id("now", task and self._firsts.get(task, ("", ""))))
+        return self.begin_waits().stored.time(self.next_id("now", task and self._firsts.get(task, ("", ""))))
 
     def _digest(self, *request: Any) -> str:
         return derive_id(self.idempotency_key, json.dumps(msgspec.to_builtins(request), sort_keys=True))
@@ -248,7 +249,7 @@ class Journal:
             if self.waits is not None and self.waits.are_open and (waits := self._ordering()):
                 # An answer that was stored before this record comes first in a replay, so it must here.
                 await self.get(entry_id)
-                await waits.refresh()
+                await waits.stored.refresh()
                 await waits.in_turn(self.records.revisions[entry_id])
             return entry.value, not is_played
 
@@ -303,7 +304,7 @@ class Journal:
             self.tasks[task] = None
         try:
             if self.waits is not None:
-                await self.waits.save_times()
+                await self.waits.stored.save_times()
             yield
         except GuardrailExceeded as error:
             self.exceeded = error
@@ -333,7 +334,7 @@ class Journal:
         return self.waits
 
     def has_answer(self, question: str) -> bool:
-        return self.waits is not None and self.waits.has_answer(question)
+        return self.waits is not None and self.waits.stored.has_answer(question)
 
     async def wait(
         self, question: str, park: Ask, is_failure: Callable[[Any], bool], alone: bool = True

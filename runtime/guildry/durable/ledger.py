@@ -228,7 +228,7 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
         job.line, job.trail = line, trail
         try:
             changed, effects = await job.run(job, state)
-            if job.fence is not None and clock.now() > job.fence.until:
+            if job.fence is not None:
                 await job.fence.check()
         except Exception:
             if not ran:

@@ -13,28 +13,17 @@ import contextvars
 import copy
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from msgspec.structs import replace
-
-from guildry.core.effects import Outbox
-from guildry.core.ids import derive_id
-from guildry.core.message import Message
-from guildry.core.records import APPROVAL, CALL, HUMAN, RESTS, SIGNAL, WAITS, Branch, Held, Origin, Wait
+from guildry.core.records import APPROVAL, CALL, RESTS, WAITS, Branch, Wait
 from guildry.core.signals import GuardrailExceeded, Interruption, Outdated, Park
 from guildry.durable import clock
-from guildry.durable.branches import key_of_branch, record_of, wait_key
-from guildry.durable.errors import Superseded
-from guildry.durable.fence import Fence
 from guildry.durable.guild_store import GuildStore
-from guildry.durable.playback import current_playback
 from guildry.durable.step_records import StepRecords
-from guildry.spec import WorkerConfig
+from guildry.durable.wait_records import Ask, Host, WaitRecords
 from guildry.util.task_tree import Survey, refers_to_tasks, survey
-
-Ask = Callable[[str], Awaitable[Park]]  # is given the id of the hold
 
 _TICKS = 12  # of the event loop, for news of a task's end to reach those who await it
 _LONGEST_NAP_S = 0.1
@@ -45,18 +34,6 @@ _RETRY_BLOCKED_S = 5.0, 900.0  # the shortest and longest time for which such a 
 _ORDERING_S = 0.5
 _MOST_ORDERED = 32
 _AT_ONCE = 64
-_BEFORE_ANY_ATTEMPT = (-1, 0)
-TIME = "time"
-
-
-class _Host(Protocol):
-    config: WorkerConfig
-    message: Message
-    commit_id: str
-    task: asyncio.Task[Any] | None
-
-    @property
-    def origin(self) -> Origin | None: ...
 
 
 class _Journal(Protocol):
@@ -68,7 +45,7 @@ class _Journal(Protocol):
     records: StepRecords
 
     @property
-    def host(self) -> _Host: ...
+    def host(self) -> Host: ...
 
     async def check_run(self) -> None: ...
 
@@ -94,19 +71,9 @@ class Waits:
     def __init__(self, journal: _Journal, store: GuildStore, journal_id: str, tries: int) -> None:
         self._journal, self._host, self._store, self._id = journal, journal.host, store, journal_id
         resume, self._run_id = journal.host.message.resume, journal.host.message.run_id
-        self._keep_s = journal.host.config.settings.retention.runs_s
-        self._attempt = resume.revivals if resume else 0, tries
-        self._known: dict[str, Wait] = {}  # by name, in the order of their answers
-        self._revisions: dict[str, int] = {}  # of those
+        self.stored = WaitRecords(journal.host, store, journal_id, tries)
+        self._attempt = self.stored.attempt
         self._turns: dict[asyncio.Future[None], float] = {}  # steps' results, each with its revision
-        self._unsaved: dict[str, Wait] = {}  # the answers that came with the message
-        for name, answer in resume.answers.items() if resume else ():
-            attempt = _BEFORE_ANY_ATTEMPT if resume and name in resume.before_retry else self._attempt
-            self._unsaved[name] = Wait(name, "", attempt, "answered", answer)
-        self._new_times: list[Wait] = []
-        self._saving = asyncio.Lock()
-        self._read_through = 0
-        self._has_read = False
         self._pending: dict[_Pending, None] = {}
         self._abandoned: list[_Pending] = []
         self._read: set[str] = set()
@@ -120,41 +87,9 @@ class Waits:
         self.has_cancelled = False  # the handler's task, and has yet to take that back
         self.earlier_cancels = 0  # before Python 3.13, a TaskGroup that fails leaves one counted
 
-    async def refresh(self) -> None:
-        async for stored in self._store.holds.branches.read(self._run_id, self._id, self._read_through):
-            self._read_through = stored.revision
-            self._known.pop(stored.value.name, None)
-            self._known[stored.value.name] = stored.value
-            self._revisions[stored.value.name] = stored.revision
-        self._has_read = True
-
     @property
     def are_open(self) -> bool:
         return bool(self._pending)
-
-    def has_answer(self, question: str) -> bool:
-        return (wait := self._get(question)) is not None and wait.state == "answered"
-
-    def time(self, name: str) -> float:
-        """It is stored only once something that lasts may depend on it, so it needs no `await`."""
-        if name not in self._known:
-            now = playback.time(name) if (playback := current_playback.get()) else clock.now()
-            self._known[name] = Wait(name, TIME, self._attempt, "answered", now, origin=self._host.origin)
-            self._new_times.append(self._known[name])
-        return float(self._known[name].answer)
-
-    def unsaved_times(self) -> dict[str, float]:
-        return {wait.name: wait.answer for wait in self._new_times}
-
-    async def save_times(self) -> None:
-        if not self._new_times:
-            return
-        async with self._saving:
-            while self._new_times:
-                records, key = self._store.records, self._key((wait := self._new_times[0]).name)
-                if not await records.create(key, wait) and await records.get(key, Wait) != wait:
-                    raise Outdated
-                del self._new_times[0]
 
     async def answer(self, question: str, ask: Ask, is_failure: Callable[[Any], bool], alone: bool) -> Any:
         """`alone` says that the wait could do without a branch."""
@@ -169,14 +104,14 @@ class Waits:
         if self._is_closed:
             raise RuntimeError("the handler has returned, so nothing can wait for this; await it there")
         if alone and is_alone and wait is None and not (journal.tasks or refers_to_tasks()):
-            if not (self._has_read or journal.records.is_first_try):
-                await self.refresh()  # a worker that died may have opened it as a branch
+            if not (self.stored.has_read or journal.records.is_first_try):
+                await self.stored.refresh()  # a worker that died may have opened it as a branch
                 return await self.answer(question, ask, is_failure, alone)
             await journal.check_run()
             self._check_for_progress([pending])
             park = await ask(self._host.commit_id)
             park.question = pending.name
-            self.parked = journal.leaving = await self._with_answers_saved(park)
+            self.parked = journal.leaving = await self.stored.with_answers_saved(park)
             raise park
         self._pending[pending] = None
         self._serve_soon()
@@ -226,14 +161,16 @@ class Waits:
             await self._watcher  # it may be halfway through opening a wait
         if not succeeded:
             with contextlib.suppress(Outdated):
-                await self.save_times()
+                await self.stored.save_times()
         if succeeded or is_last_try:
-            await self._withdraw([each.name for each in self._known.values() if each.state == "open"], False)
+            await self.stored.withdraw(
+                [each.name for each in self.stored.known.values() if each.state == "open"], False
+            )
         if succeeded:
-            await self._withdraw([each.name for each in (*self._abandoned, *left)], True)
-            await self._clear_answered()
+            await self.stored.withdraw([each.name for each in (*self._abandoned, *left)], True)
+            await self.stored.clear_answered()
         else:  # so that a retry waits again
-            await self._withdraw(
+            await self.stored.withdraw(
                 sorted(each for each in self._read if each.partition("#")[0] in timed_out), True
             )
 
@@ -253,20 +190,11 @@ class Waits:
     def _waiting(self) -> list[_Pending]:
         return [pending for pending in self._pending if not pending.future.done()]
 
-    def _wait_id(self, name: str) -> str:
-        return derive_id(self._id, name)
-
-    def _key(self, name: str) -> str:
-        return wait_key(self._run_id, self._id, self._wait_id(name))
-
-    def _get(self, name: str) -> Wait | None:
-        return self._unsaved.get(name) or self._known.get(name)
-
     def _find(self, pending: _Pending) -> Wait | None:
         """Passes over failures from before a retry, and withdrawn waits that were then opened again."""
-        while (wait := self._get(pending.name)) is not None:
+        while (wait := self.stored.get(pending.name)) is not None:
             if wait.state == "withdrawn":
-                is_over = self._get(f"{pending.question}#{pending.repeats + 1}") is not None
+                is_over = self.stored.get(f"{pending.question}#{pending.repeats + 1}") is not None
             else:
                 is_over = (
                     wait.state == "answered"
@@ -294,8 +222,8 @@ class Waits:
     async def _serve(self) -> None:
         nap_s, changes, since = 0.0, -1, 0.0
         patience_s = min(_PATIENCE_S, (self._host.config.agent.timeout_s or math.inf) / 4)
-        if not self._read_through:
-            await self.refresh()
+        if not self.stored.read_through:
+            await self.stored.refresh()
         while (self._waiting() or self._turns) and not self._is_closed:
             found = await self._survey()
             if changes != self._changes:
@@ -329,14 +257,14 @@ class Waits:
                     async with asyncio.timeout(nap_s := min(2 * nap_s, _LONGEST_NAP_S)):
                         await self._nudged.wait()
                 if nap_s == _LONGEST_NAP_S:
-                    await self.refresh()
+                    await self.stored.refresh()
 
     def _ready(
         self, waits: dict[_Pending, Wait | None]
     ) -> list[tuple[float, asyncio.Future[Any], Wait | None]]:
         """The answers and steps' results that can be given, oldest first."""
         ready: list[tuple[float, asyncio.Future[Any], Wait | None]] = [
-            (self._revisions.get(wait.name, self._read_through), each.future, wait)
+            (self.stored.revisions.get(wait.name, self.stored.read_through), each.future, wait)
             for each, wait in waits.items()
             if wait and wait.state == "answered"
         ]
@@ -365,60 +293,29 @@ class Waits:
         await self._withdraw_abandoned()  # first, or one of those could take a new wait's signal
         for start in range(0, len(new), _AT_ONCE):
             batch = [each for each in new[start : start + _AT_ONCE] if not each.future.done()]
-            tasks = [asyncio.create_task(self._open(each), context=each.context.copy()) for each in batch]
+            tasks = [
+                asyncio.create_task(self.stored.open(each.name, each.ask), context=each.context.copy())
+                for each in batch
+            ]
             for pending, error in zip(
                 batch, await asyncio.gather(*tasks, return_exceptions=True), strict=True
             ):
                 if error is not None and not pending.future.done():
                     pending.future.set_exception(error)
-        await self.refresh()
-
-    async def _open(self, pending: _Pending) -> None:
-        """Safe to repeat. The record comes last, and says that the rest is done."""
-        store, message = self._store, self._host.message
-        park = await pending.ask(wait_id := self._wait_id(pending.name))
-        held = Held(
-            id=wait_id,
-            kind=park.kind,
-            agent=self._host.config.agent.id,
-            message=replace(message, payload=None, session_state={}, resume=None, id_obj=None),
-            since=clock.now(),
-            due=park.due,
-            question=pending.name,
-            answer_when_due=park.answer_when_due,
-            pauses_deadline=park.pauses_deadline,
-            child_run_id=park.child_run_id,
-            detail=park.detail,
-            branch=Branch(self._id, self._attempt, park.address),
-            revision=self._host.config.revision,
-        )
-
-        async def is_unopened() -> bool:
-            return await store.records.get(key_of_branch(held), Wait) is None
-
-        fence = Fence(clock.now(), store.min_age_s, is_unopened)
-        if await store.holds.put_branch(held):
-            with contextlib.suppress(Superseded):
-                await store.outboxes.apply(Outbox(wait_id, self._run_id, 0, list(park.effects)), fence)
-            if park.address is not None:
-                await store.signals.listen(held, self._keep_s)
-            if await store.records.create(key_of_branch(held), record_of(held)):
-                store.holds.set_timer(held)  # only now, so that a signal that was there comes first
-            else:
-                await store.holds.branches.clear_if_over(held)
+        await self.stored.refresh()
 
     async def _park(self, waiting: list[_Pending], found: Survey, changes: int) -> None:
         await self._withdraw_abandoned()
-        park = await self._with_answers_saved(Park(WAITS))
+        park = await self.stored.with_answers_saved(Park(WAITS))
         is_busy = self._journal.is_busy
         if changes != self._changes or self._is_closed or (is_busy is not None and is_busy()):
             return
         # Calls last: see `Branches._wake_if_ready`.
-        waits = sorted((self._known[each.name] for each in waiting), key=lambda wait: wait.kind == CALL)
+        waits = sorted((self.stored.known[each.name] for each in waiting), key=lambda wait: wait.kind == CALL)
         park.kind = CALL if waits[-1].kind == CALL else WAITS
         park.has_rest = any(wait.kind in RESTS for wait in waits)
         park.has_approval = any(wait.kind == APPROVAL for wait in waits)
-        park.awaits = [self._wait_id(wait.name) for wait in waits]
+        park.awaits = [self.stored.wait_id(wait.name) for wait in waits]
         park.branch = Branch(self._id, self._attempt, needs_all=found.needs_all)
         if found.is_blocked:  # what it waits for may be another message's to give, so it needs another try
             age_s = clock.now() - (self._host.message.first_stored_at or clock.now())
@@ -430,47 +327,9 @@ class Waits:
         self.has_cancelled = self._host.task.cancel()
         self._stop()
 
-    async def _with_answers_saved(self, park: Park) -> Park:
-        """Or each hold of a chain of waits would carry all the answers before it."""
-        await self.save_times()
-        for name, wait in self._unsaved.items():
-            await self._store.records.create(self._key(name), wait)
-        park.drops_answers = True
-        return park
-
     async def _withdraw_abandoned(self) -> None:
         abandoned, self._abandoned = self._abandoned, []
-        await self._withdraw([each.name for each in abandoned], True)
-
-    async def _withdraw(self, names: list[str], even_if_answered: bool) -> None:
-        """A child run goes on, and a signal that was not read goes to the next wait for it."""
-        store = self._store
-        # Another execution may have begun to open one of these, or may still do so.
-        if unknown := [name for name in names if self._get(name) is None]:
-            for name in unknown:
-                await store.records.create(self._key(name), Wait(name, "", self._attempt, "withdrawn"))
-            await self.refresh()
-        for name in names:
-            if (wait := self._known.get(name)) is None or wait.kind == CALL:
-                continue
-            if wait.state != "answered" and (
-                held := await store.holds.get(self._run_id, self._wait_id(name))
-            ):
-                await store.holds.branches.settle(held, withdraw=True)
-            if wait.kind == SIGNAL and even_if_answered:
-                ended = await store.records.update(self._key(name), Wait, _withdrawn)
-                if ended is not None and ended.answer is not None:
-                    await store.signals.give_back(ended, self._wait_id(name), self._keep_s)
-
-    async def _clear_answered(self) -> None:
-        """Whoever gave an answer may have died and left its hold or signal. Timers and children retry."""
-        for wait in self._known.values():
-            if wait.kind in (SIGNAL, APPROVAL, HUMAN) and (
-                held := await self._store.holds.get(self._run_id, self._wait_id(wait.name))
-            ):
-                await self._store.holds.branches.clear_if_over(held)
-            if wait.address is not None and wait.answer is not None:
-                await self._store.signals.drop_if_taken(wait.address, wait.answer["id"])
+        await self.stored.withdraw([each.name for each in abandoned], True)
 
     def _check_for_progress(self, new: list[_Pending]) -> None:
         """A replay that never repeats its request never finds the answer, and would wait for ever."""
@@ -480,7 +339,7 @@ class Waits:
             return wait.name not in self._read and wait.name not in waiting and wait.attempt >= self._attempt
 
         for scope in sorted({each.question.rpartition("-")[0] for each in new} - {""}):
-            newest_first = reversed({**self._known, **self._unsaved}.values())
+            newest_first = reversed({**self.stored.known, **self.stored.unsaved}.values())
             in_scope = (wait for wait in newest_first if wait.name.startswith(scope))
             wasted = len(list(itertools.takewhile(is_wasted, in_scope)))
             if wasted >= self._host.config.settings.guardrail.max_cycles:
@@ -489,7 +348,3 @@ class Waits:
                 )
                 remedy = "Make the part that changes in `ctx.once`, and read the time from `ctx.now`"
                 raise GuardrailExceeded("MaxCyclesExceeded", f"{cause}. {remedy}")
-
-
-def _withdrawn(wait: Wait | None) -> Wait | None:
-    return replace(wait, state="withdrawn") if wait and wait.state != "withdrawn" else None

@@ -18,7 +18,7 @@ from guildry.durable.journal import current_host
 from guildry.durable.people import TIMEOUT
 from guildry.durable.signals import address_of
 from guildry.durable.usage import Usage
-from guildry.durable.waits import TIME
+from guildry.durable.wait_records import TIME
 from guildry.llm.backends import stand_ins
 from guildry.llm.errors import ModelUnavailable
 from guildry.llm.exchange import CUT

@@ -291,7 +291,7 @@ class Executor:
     async def _invoke(self, invocation: Invocation, tries: int) -> Step:
         message = invocation.message
         if message.resume is not None or message.first_stored_at is not None:
-            await Journal.of(invocation).begin_waits(tries).refresh()
+            await Journal.of(invocation).begin_waits(tries).stored.refresh()
         task = invocation.task = asyncio.current_task(self._loop)
         assert task is not None
         invocation.is_run_stopped = self._gate.is_stopped

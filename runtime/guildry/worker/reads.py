@@ -46,7 +46,7 @@ class ReadRecorder:
         """The step's effects, with the record. Each state is as the handler got it, or empty if unused."""
         (changed, effects), run = step, invocation.message.run
         waits = invocation.journal and invocation.journal.waits
-        times = waits.unsaved_times() if waits else {}
+        times = waits.stored.unsaved_times() if waits else {}
         if run.deadline is None or not (state or guild_state or times):
             return effects
         step_id, reads = f"{invocation.commit_id}-reads", Reads(times=times)
