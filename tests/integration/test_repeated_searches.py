@@ -36,7 +36,9 @@ async def test_the_server_is_not_asked_for_what_was_ruled_out(store, monkeypatch
     await write(store, "held.old")
     start = {"since": time.time()} if by_time else {"after": 1}
     requests, read_page = [], store.records.read_page
-    monkeypatch.setattr(store.records, "read_page", lambda each: requests.append(each) or read_page(each))
+    monkeypatch.setattr(
+        store.records, "read_page", lambda each, keep: requests.append(each) or read_page(each, keep)
+    )
 
     for keys in (["run.a"], ["run.b"], ["run.c", "run.d"], []):
         await write(store, *keys)

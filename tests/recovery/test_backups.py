@@ -184,7 +184,7 @@ async def test_all_that_is_stored_comes_back_through_a_data_folder(start_guild, 
         through = (await copy.records.get(PROGRESS_KEY, Progress)).launched_through
         assert (await copy.records.stream.at(through)).body == (await store.records.stream.at(passed)).body
         page, _ = await copy.backend.records.read_page(
-            {"next_by_subj": f"{copy.records.prefix}novel.>", "batch": 1}
+            {"next_by_subj": f"{copy.records.prefix}novel.>", "batch": 1}, lambda message: message
         )
         assert 3500 < int(page[0].headers["Nats-TTL"].removesuffix("s")) <= 3600
         await provision(copy, guild.guild.spec)  # which must find the queues as it would have made them

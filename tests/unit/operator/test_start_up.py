@@ -14,4 +14,5 @@ def show():
 main()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env={})
+    assert "GUILDRY_NATS_URL is not set" in done.stderr
     assert done.stdout == "['kopf'] rich\n"
