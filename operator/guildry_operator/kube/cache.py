@@ -1,9 +1,10 @@
 """The last known state of every watched object, so that reconciling reads nothing from the API server."""
 
 import hashlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from guildry.spec import AgentResourceSpec, GuildSpec
 from guildry.spec.applied import with_applied_nulls
@@ -63,7 +64,15 @@ def slim(kind: Kind, body: Object) -> Object:
         kept.pop("spec", None)
     elif kind is DEPLOYMENT and any(map(_edited_template, managers)):
         kept[HAND_EDITED] = True
-    return kept
+    shared: Object = _sharing_keys(kept)
+    return shared
+
+
+def _sharing_keys(value: Any) -> Any:
+    """Each parsed object has its own copy of every field's name, and there are thousands of objects."""
+    if type(value) is dict:
+        return {sys.intern(key): _sharing_keys(each) for key, each in value.items()}
+    return [_sharing_keys(each) for each in value] if type(value) is list else value
 
 
 def _edited_template(entry: Object) -> bool:
