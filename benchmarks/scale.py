@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks import systems
-from benchmarks.driver import TEXT, measure
+from benchmarks.driver import IN_FLIGHT, TEXT, Pipeline, cpu_seconds, push
 from guildry.local.server import NatsServer
 from guildry.runs.client import GuildClient
 
@@ -135,16 +135,24 @@ async def growth(folder: Path) -> None:
         await row(f", {agents} agents", systems.chain(systems.ASYNC_SCRIPT, agents), 2_000)
 
 
+async def _cheapest_us(url: str, pipeline: Pipeline, count: int) -> float:
+    await push(url, pipeline, count // 10, IN_FLIGHT)
+    before = [cpu_seconds([pid]) for pid in pipeline.pids]
+    await push(url, pipeline, count, IN_FLIGHT)
+    return min(map(operator.sub, (cpu_seconds([pid]) for pid in pipeline.pids), before)) / count * 1e6
+
+
 async def hop_against_the_floor(folder: Path, syncing: bool) -> None:
-    """They take turns. Of three workers, one also ends the runs and one is the janitor."""
+    """They take turns. Each side counts the cheapest of its three processes, since one of Guildry's also
+    ends the runs and one is the janitor."""
     rounds = []
     with NatsServer(folder / f"floor-{syncing}", config=_SYNCING if syncing else "") as server:
         for number in range(ROUNDS):
             async with systems.floor(server.url) as pipeline:
-                floor = await measure(server.url, pipeline, 3_000 if syncing else 30_000)
+                floor_us = await _cheapest_us(server.url, pipeline, 5_000 if syncing else 30_000)
             flags = ["--data-dir", f"data-{number}"] if syncing else []
             batch = await _through_the_command(folder, systems.chain(systems.ASYNC_SCRIPT), 10_000, 1, flags)
-            rounds.append((floor.cpu_us, batch.workers_us[0], batch.workers_us[-1]))
+            rounds.append((floor_us, batch.workers_us[0], batch.workers_us[-1]))
     floor_us, hop_us, dearest_us = map(statistics.median, zip(*rounds, strict=True))
     ratios = sorted(hop / floor for floor, hop, _ in rounds)
     figures = f"{floor_us:.0f} | {hop_us:.0f} | {hop_us / floor_us:.2f} | {ratios[0]:.1f} to {ratios[-1]:.1f}"

@@ -301,7 +301,14 @@ def test_send_without_a_kubeconfig_says_what_to_do(tmp_path):
     assert "can't use the kubeconfig" in done.stderr
 
 
-@pytest.mark.parametrize(("fields", "has_rich"), [({}, False), ({"class_name": "absent.Agent"}, True)])
+@pytest.mark.parametrize(
+    ("fields", "has_rich"),
+    [
+        ({"python_script": "import json\ndef handle(payload): pass"}, False),
+        ({"python_script": "import structlog\ndef handle(payload): pass"}, True),
+        ({"class_name": "absent.Agent"}, True),
+    ],
+)
 def test_a_worker_imports_nothing_that_only_other_commands_need(tmp_path, fields, has_rich):
     config = {"namespace": "n", "guild": "g", "settings": {}, "agent": {"name": "a", **fields}}
     (tmp_path / "config").write_text(json.dumps(config))

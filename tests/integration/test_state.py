@@ -3,12 +3,14 @@ import threading
 
 import pytest
 
+from guildry.agents.loading import start_handler
 from guildry.core.codec import from_json
 from guildry.core.effects import Outbox, StateRecord, UpdateGuildState
 from guildry.core.updates import StateUpdate, StateUpdateFormat
 from guildry.durable.ledger import Job
 from guildry.durable.storage import state_key
 from guildry.runs.admin import GuildAdmin
+from guildry.worker.loop import Worker
 from tests.support.guild import eventually
 from tests.support.probe import probe, script
 
@@ -97,6 +99,24 @@ async def test_a_slow_key_does_not_hold_up_another(start_guild):
     assert not slow.done()
     calls.go.set()
     assert (await slow).status == "completed"
+
+
+async def test_only_small_messages_wait_for_their_key_in_parsed_form(start_guild):
+    stuck = "import asyncio\nasync def handle(payload, state):\n    await asyncio.Event().wait()"
+    guild = await start_guild(counter(state_key="'all'", python_script=stuck), workers=False)
+    handler = await start_handler(guild.guild.worker_config(guild.guild.spec.agents[0]))
+    worker = await Worker.create(guild.store, handler)
+    await worker.start()
+    for size in (0, 10, 10_000, 1_000_000):  # the last is delivered as a short pointer
+        await guild.client.submit({"text": "x" * size})
+    order = worker._keys._order
+
+    async def all_wait():
+        return order.held == 4
+
+    await eventually(all_wait)
+    assert [turn.unread is not None for turn in order.queues["all"][1:]] == [True, False, False]
+    await worker.close()
 
 
 async def test_guild_state_updates_apply_once_however_often_their_outbox_is_finished(start_guild):

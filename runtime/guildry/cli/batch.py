@@ -134,22 +134,23 @@ class Batch:
         """Those that are ready go out in one write, before any wait."""
         ready: list[JsonDict] = []
         folder = self._options.output_dir
-        while True:
-            if self._in_order.empty():
-                self._print(ready)
-            following = await self._in_order.get()
-            if following is None or not following.done() or folder is not None:
-                self._print(ready)
-            if following is None:
-                return
-            ready.append(line := await following)
-            if folder is not None:
-                line["files"] = await self._save_files(line, folder)
+        try:
+            while (following := await self._in_order.get()) is not None:
+                if not following.done():
+                    self._print(ready)
+                line = await following
+                if folder is not None:
+                    line["files"] = await self._save_files(line, folder)
+                ready.append(line)
+                if self._in_order.empty() or folder is not None:
+                    self._print(ready)
+        finally:
+            self._print(ready)
 
     def _print(self, results: list[JsonDict]) -> None:
-        if results and not self._options.messages:
-            self._display.output(*results)
-        results.clear()
+        lines, results[:] = [*results], []
+        if lines and not self._options.messages:
+            self._display.output(*lines)
 
     async def _check_destination(self) -> None:
         store, options = self._client.store, self._options

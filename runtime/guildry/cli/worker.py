@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from guildry.spec import WorkerConfig
-from guildry.spec.imports import named_code
+from guildry.spec.imports import imports_in, named_code
 from guildry.util.imports import import_plain_structlog
 
 
@@ -29,7 +29,7 @@ def worker(
         raise typer.Exit(2) from None
 
     parsed.revision = revision
-    if not (any(named_code(parsed.agent)) or parsed.settings.dependency_map):
+    if not _loads_other_packages(parsed):
         import_plain_structlog()
     from guildry.worker.main import run_worker
 
@@ -39,3 +39,10 @@ def worker(
             os.close(ready_fd)
 
     raise typer.Exit(run_worker(parsed, nats_url, health_port, tell_supervisor))
+
+
+def _loads_other_packages(config: WorkerConfig) -> bool:
+    """Whether the user's code reaches beyond the standard library."""
+    imported = {name.partition(".")[0] for name in imports_in(config.agent.python_script or "", [])}
+    is_named = any(named_code(config.agent)) or bool(config.settings.dependency_map)
+    return is_named or not imported <= sys.stdlib_module_names

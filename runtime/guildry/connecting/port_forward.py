@@ -99,6 +99,6 @@ class PortForward:
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
-        while data := await reader.read(2**18):
+        while (data := await reader.read(2**18)) and not writer.is_closing():
             writer.write(data)
             await writer.drain()

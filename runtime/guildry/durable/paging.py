@@ -26,8 +26,8 @@ class _Launched(Struct):
 
 
 class Unpaged:
-    """Runs that have ended leave as soon as they fill a page. The others wait for their outcome, so that
-    most runs are in one page, and memory follows the work that was open."""
+    """Runs that have ended leave as soon as they fill a page. Other records wait for an outcome, or
+    for the end of the round, so that most runs are in one page."""
 
     def __init__(self) -> None:
         self.unended: Records = {}

@@ -17,6 +17,6 @@ def import_without(name: str, *optional: str) -> None:
 
 
 def import_plain_structlog() -> None:
-    """It saves 6 MB, for features that we don't use, such as Rich's tracebacks. Not for a process with a
-    user's own classes, whose logging may ask for them."""
+    """It saves 6 MB, for features that we don't use, such as Rich's tracebacks. Not for a process that
+    loads a user's modules, whose logging may ask for them."""
     import_without("structlog", "rich", "greenlet")

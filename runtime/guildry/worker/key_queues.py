@@ -28,6 +28,7 @@ from guildry.durable.queue_reader import QueueReader
 from guildry.durable.queues import ACK_WAIT_S
 from guildry.durable.roster import settle_other_versions
 from guildry.durable.storage import state_key
+from guildry.durable.store import POINTER
 from guildry.util.tasks import stop_tasks
 from guildry.worker.execution import SUSPECT_DELIVERY, Executor
 from guildry.worker.failures import hand_back
@@ -151,7 +152,8 @@ class KeyQueues:
         if delivery.count > 1:
             self._make_room()
         is_first = self._order.queues[turn.key][0] is turn
-        if is_first or (len(delivery.body) <= _SMALL_BYTES and self._order.held <= _MOST_PARSED):
+        is_small = len(delivery.body) <= _SMALL_BYTES and not delivery.body.startswith(POINTER)
+        if is_first or (is_small and self._order.held <= _MOST_PARSED):
             turn.unread = message
         if not is_first:
             # It has been waiting, so its earlier deliveries don't show that it kills its worker.

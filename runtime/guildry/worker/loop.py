@@ -35,9 +35,9 @@ from guildry.worker.key_order import Turn
 from guildry.worker.key_queues import KeyQueues
 from guildry.worker.run_gate import RunGate
 
-# Beyond its slots, a fast worker takes as many messages as it finishes in this time, up to a limit.
+# A fast worker holds as many messages as it finished in the last such span, up to a limit beyond its slots.
 _PREFETCH_SPAN_S = 0.2
-_FEWEST_PREFETCHED, _MOST_PREFETCHED = 32, 256
+_MOST_PREFETCHED = 256
 _DRAIN_POLL_S = 0.01
 
 log = structlog.get_logger()
@@ -149,23 +149,22 @@ class Worker:
 
     async def _pace(self) -> None:
         """Fast handlers get a pipeline. Slow ones take only what they can start, so replicas share."""
-        is_steady = False
+        slots = self._agent.concurrency
         while True:
             await self._busy.wait()
             self._busy.clear()
             self._is_idle = True
             before, began = [pull.answered for pull in self.pulls], clock.monotonic()
-            await asyncio.sleep(_PREFETCH_SPAN_S if is_steady else _PREFETCH_SPAN_S / 4)
+            await asyncio.sleep(_PREFETCH_SPAN_S)
             scale = _PREFETCH_SPAN_S / (clock.monotonic() - began)
             # These wait for the server. If they took up room, a slow disk would never get a full batch.
             committing = max(len(self._work) - self.executor.slots.demand, 0)
-            is_steady = False
             for pull, earlier in zip(self.pulls, before, strict=True):
-                ahead = round((pull.answered - earlier) * scale) + 4 * min(committing, len(pull.held))
-                ahead = min(ahead, _MOST_PREFETCHED) if ahead > _FEWEST_PREFETCHED else 0
-                pull.resize(self._agent.concurrency + ahead)
-                is_steady |= ahead > _MOST_PREFETCHED // 2
-                if ahead:
+                # Less one for each slot, since slow handlers that began together also end together.
+                ahead = max(round((pull.answered - earlier) * scale) - slots, 0)
+                ahead = min(ahead + min(committing, len(pull.held)), _MOST_PREFETCHED)
+                pull.resize(slots + (ahead if ahead > 8 else 0))
+                if ahead > 8:
                     self._busy.set()
 
     async def _serve(self, delivery: Delivery, refused: Outbox | None = None) -> None:

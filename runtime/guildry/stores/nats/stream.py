@@ -1,6 +1,7 @@
 """Reads and conditional writes on one stream, repeated through outages, for bodies of any size."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import time
@@ -124,8 +125,10 @@ class Stream(Log):
         return await self._get({"last_by_subj": subject}, resolve)
 
     async def last_of(self, subjects: list[str]) -> list[Entry]:
-        request = {"multi_last": subjects, "max_bytes": _PAGE_BYTES}
-        return (await self.read_page(request, entry_of))[0] if subjects else []
+        if subjects:
+            with contextlib.suppress(Interrupted, TimeoutError):
+                return (await self._try_page({"multi_last": subjects, "max_bytes": _PAGE_BYTES}, entry_of))[0]
+        return []
 
     async def at(self, sequence: int) -> Entry | None:
         return await self._get({"seq": sequence}, resolve=True)
@@ -202,7 +205,11 @@ class Stream(Log):
                 if headers["Nats-Last-Sequence"] != last and not end.done():
                     end.set_result({"Status": "part of a page was lost"})
                 last = headers["Nats-Sequence"]
-                kept.append(keep(message))
+                try:
+                    kept.append(keep(message))
+                except Exception as error:
+                    if not end.done():
+                        end.set_exception(error)
             elif not end.done():
                 end.set_result(headers)
 

@@ -1,0 +1,18 @@
+import asyncio
+
+import pytest
+
+from guildry.cli.batch import Batch, BatchOptions
+
+
+async def test_results_that_were_ready_are_printed_although_a_later_one_raises(capfd):
+    batch = Batch(None, None, BatchOptions(None, None, "format", (), False, None), window=4)
+    first, second, broken = (asyncio.Future() for _ in range(3))
+    first.set_result({"n": 1})
+    second.set_result({"n": 2})
+    broken.set_exception(LookupError())
+    for each in (first, second, broken):
+        batch._in_order.put_nowait(each)
+    with pytest.raises(LookupError):
+        await batch._print_results()
+    assert capfd.readouterr().out == '{"n":1}\n{"n":2}\n'
