@@ -3,10 +3,11 @@ import asyncio
 import pytest
 
 from guildry.cli.batch import Batch, BatchOptions
+from guildry.cli.window import Window
 
 
 async def test_results_that_were_ready_are_printed_although_a_later_one_raises(capfd):
-    batch = Batch(None, None, BatchOptions(None, None, "format", (), False, None), window=4)
+    batch = Batch(None, None, BatchOptions(None, None, "format", (), False, None), Window(4))
     first, second, broken = (asyncio.Future() for _ in range(3))
     first.set_result({"n": 1})
     second.set_result({"n": 2})

@@ -10,11 +10,10 @@ from pathlib import Path
 from guildry.cli.inputs import BadInput, FileInput, Input
 from guildry.cli.output_dir import prepare_folder, save_file
 from guildry.cli.progress import Display, open_display
-from guildry.cli.source import Source
+from guildry.cli.source import Source, size_of
 from guildry.cli.standstill import explain_standstill
 from guildry.cli.terminal import BAD_USAGE, SOME_FAILED, UsageError
 from guildry.cli.window import Window
-from guildry.core.codec import to_json
 from guildry.core.message import JsonDict, Message
 from guildry.core.records import RunError
 from guildry.durable.errors import NotStoring
@@ -24,7 +23,7 @@ from guildry.runs.client import GuildClient, GuildFull, InputRefused, KeyReused,
 from guildry.spec.topics import check_topic
 from guildry.util.collector import collect_less_often
 
-_SUBMITTING_AT_ONCE = 128
+_SUBMITTING_AT_ONCE = 256
 # Results that may wait behind a slow one, for each run that may be open.
 _HELD_BACK = 8
 _QUIET_S = 5.0
@@ -77,7 +76,7 @@ def message_line(message: Message) -> JsonDict:
 
 
 class Batch:
-    """At most `window` runs are open at once, so memory stays flat and later deadlines start later.
+    """`window` bounds the open runs, so memory stays flat and later deadlines start later.
     `own_since` is for a caller that runs the guild itself: the position at which it started."""
 
     def __init__(
@@ -85,17 +84,17 @@ class Batch:
         client: GuildClient,
         source: Source,
         options: BatchOptions,
-        window: int,
+        window: Window,
         own_since: int | None = None,
     ) -> None:
         self._client = client
         self._source = source
         self._options = options
         self._own_since = own_since
-        self._window = Window(window)
+        self._window = window
         self._submitting = asyncio.Semaphore(_SUBMITTING_AT_ONCE)
         self._is_ordered = False
-        self._in_order: asyncio.Queue[asyncio.Task[JsonDict] | None] = asyncio.Queue(window * _HELD_BACK)
+        self._in_order: asyncio.Queue[asyncio.Task[JsonDict] | None] = asyncio.Queue(window.most * _HELD_BACK)
         self._display = Display()
         self._recipients: list[str] = []
         self._run_ids: set[str] = set()  # only with --messages
@@ -210,12 +209,7 @@ class Batch:
 
     def _goes_alone(self, item: Input | BadInput) -> bool:
         """Inputs are stored in their order. A large one takes more steps, so later ones would pass it."""
-        if self._is_ordered or isinstance(item, BadInput):
-            return self._is_ordered
-        try:
-            return len(to_json(item.payload)) > LARGEST_INLINE_BYTES // 2
-        except (ValueError, TypeError, OverflowError, RecursionError):
-            return False  # the client refuses it
+        return self._is_ordered or size_of(item) > LARGEST_INLINE_BYTES // 2
 
     async def _follow(self, unsent: list[Input | BadInput], places: int) -> JsonDict:
         """The input comes in a list so that its payload can be let go once it is stored."""

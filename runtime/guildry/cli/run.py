@@ -9,6 +9,7 @@ from guildry.cli.batch import Batch, BatchOptions
 from guildry.cli.manifests import read_or_refuse, refuse
 from guildry.cli.source import Source
 from guildry.cli.terminal import SOME_FAILED, execute, note
+from guildry.cli.window import Window
 from guildry.core.message import RAW_JSON_FORMAT
 from guildry.core.records import DEAD, Held
 from guildry.core.signals import GUARDRAIL_ERRORS
@@ -19,6 +20,7 @@ from guildry.runs.client import GuildClient
 from guildry.spec import AgentSpec, GuildSpec
 
 _LEAST_WINDOW = 256
+_SYNCED_WINDOW = 512  # for quick runs, so that more of them share each sync
 
 
 def run(
@@ -53,9 +55,8 @@ def run(
         source = Source(input_text or (), input_file or (), encoding, sheet, optional)
         if source.is_absent and not finishing and data_dir is not None and not data_dir.exists():
             note(f"warning: no input is given, and {data_dir} is new, so no work is queued there")
-        window = max(
-            [_LEAST_WINDOW, *(2 * a.concurrency * replicas_of(a) for a in manifests.guild.spec.agents)]
-        )
+        busiest = max((a.concurrency * replicas_of(a) for a in manifests.guild.spec.agents), default=0)
+        window = Window(max(_LEAST_WINDOW, 2 * busiest), _SYNCED_WINDOW if data_dir or nats_url else 0)
         if manifests.guild.spec.schedules:
             note("note: `guildry run` runs no schedules; `guildry up` does")
         if manifests.guild.spec.backup:

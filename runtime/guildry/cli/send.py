@@ -8,6 +8,7 @@ from guildry.cli import options
 from guildry.cli.batch import Batch, BatchOptions
 from guildry.cli.source import Source
 from guildry.cli.terminal import execute
+from guildry.cli.window import Window
 from guildry.connecting.target import Target
 from guildry.core.message import RAW_JSON_FORMAT
 from guildry.runs.client import GuildClient
@@ -43,7 +44,7 @@ def send(
         async with Target(guild, namespace, data_dir, nats_url).open(must_run=True) as store:
             client = await GuildClient.open(store)
             try:
-                return await Batch(client, source, wishes, _WINDOW).run()
+                return await Batch(client, source, wishes, Window(_WINDOW)).run()
             finally:
                 await client.close()
 

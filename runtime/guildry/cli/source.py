@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
@@ -14,11 +15,21 @@ import webencodings
 from guildry.cli.inputs import BadInput, FileInput, Input, UnreadableFile, read_inputs
 from guildry.cli.inputs.folders import list_folder
 from guildry.cli.terminal import UsageError, note
+from guildry.core.codec import to_json
 
-_READ_AHEAD = 64
+_READ_AHEAD = 256  # places, of which an input takes one, and one more for each `_PLACE_BYTES`
+_PLACE_BYTES = 2**16
 _REFILL = _READ_AHEAD // 2  # waking the thread for each input would cost more than reading it
 
 Item = Input | FileInput | BadInput
+
+
+def size_of(item: object) -> int:
+    """Of an input's payload, as JSON."""
+    try:
+        return len(to_json(item.payload)) if isinstance(item, Input) else 0
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        return 0  # the client refuses it
 
 
 class Source:
@@ -77,12 +88,16 @@ class Source:
     async def __aiter__(self) -> AsyncIterator[Item]:
         # A pipe may block for ever, so a thread that nobody waits for reads it.
         loop, room = asyncio.get_running_loop(), threading.Semaphore(_READ_AHEAD)
-        queue: asyncio.Queue[Item | Exception | None] = asyncio.Queue()
+        queue: deque[tuple[Item | Exception | None, int]] = deque()
+        arrived = asyncio.Event()
 
         def hand_over(item: Item | Exception | None) -> None:
-            room.acquire()
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, item)
+            for _ in range(places := min(1 + size_of(item) // _PLACE_BYTES, _REFILL)):
+                room.acquire()
+            queue.append((item, places))
+            if len(queue) == 1:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(arrived.set)
 
         def read() -> None:
             try:
@@ -93,10 +108,17 @@ class Source:
             hand_over(None)
 
         threading.Thread(target=read, name="input", daemon=True).start()
-        taken = 0
-        while (item := await queue.get()) is not None:
-            if (taken := taken + 1) % _REFILL == 0:
-                room.release(_REFILL)
+        freed = 0
+        while True:
+            while not queue:
+                await arrived.wait()
+                arrived.clear()
+            item, places = queue.popleft()
+            if (freed := freed + places) >= _REFILL:
+                room.release(freed)
+                freed = 0
+            if item is None:
+                return
             if isinstance(item, Exception):
                 raise item
             yield item

@@ -33,7 +33,7 @@ def note(text: str) -> None:
 
 def print_json(*values: Any) -> None:
     """A line for each on standard output, in UTF-8 whatever the locale."""
-    sys.stdout.buffer.writelines(to_json(each) + b"\n" for each in values)
+    sys.stdout.buffer.write(b"".join(to_json(each) + b"\n" for each in values))
     sys.stdout.buffer.flush()
 
 
