@@ -1,7 +1,6 @@
 """The delivery loop: pull, filter, join, load state, handle, commit, acknowledge."""
 
 import asyncio
-from collections import deque
 from collections.abc import Coroutine
 from functools import partial
 from typing import Any, Self
@@ -35,7 +34,6 @@ from guildry.worker.joining import Joiner
 from guildry.worker.key_order import Turn
 from guildry.worker.key_queues import KeyQueues
 from guildry.worker.run_gate import RunGate
-from guildry.worker.shared_task import SharedTask
 
 # A fast worker holds as many messages as it finished in the last such span, up to a limit beyond its slots.
 _PREFETCH_SPAN_S = 0.2
@@ -65,8 +63,6 @@ class Worker:
         self._keys = KeyQueues(store, handler, self.executor, self.pulls, self._turn_of, self._start)
         # Each stays until it is answered, which may be after its task has ended.
         self._work: dict[Delivery, asyncio.Task[None]] = {}
-        self._burst: deque[Delivery] = deque()  # those whose task has yet to start
-        self._burst_task: asyncio.Task[None]
         self._create_task = asyncio.get_running_loop().create_task
         self._chores: list[asyncio.Task[None]] = []
         self._busy = asyncio.Event()
@@ -149,12 +145,6 @@ class Worker:
             self._busy.set()
 
     def _start(self, delivery: Delivery) -> None:
-        if not self._burst:
-            self._burst_task = self._create_task(SharedTask(self._burst, self._serve, self._start_alone))
-        self._burst.append(delivery)
-        self._work[delivery] = self._burst_task
-
-    def _start_alone(self, delivery: Delivery) -> None:
         self._work[delivery] = self._create_task(HandlerCoroutine(self._serve(delivery)))
 
     async def _pace(self) -> None:
