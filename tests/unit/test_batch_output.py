@@ -1,8 +1,11 @@
 import asyncio
+import io
+import types
 
 import pytest
 
 from guildry.cli.batch import Batch, BatchOptions
+from guildry.cli.terminal import print_json
 from guildry.cli.window import Window
 
 
@@ -17,3 +20,13 @@ async def test_results_that_were_ready_are_printed_although_a_later_one_raises(c
     with pytest.raises(LookupError):
         await batch._print_results()
     assert capfd.readouterr().out == '{"n":1}\n{"n":2}\n'
+
+
+def test_output_is_whole_although_each_write_is_cut_short(monkeypatch):
+    class Slow(io.BytesIO):
+        def write(self, data):
+            return super().write(data[:3])
+
+    monkeypatch.setattr("sys.stdout", types.SimpleNamespace(buffer=(written := Slow())))
+    print_json({"n": 1}, {"n": 2})
+    assert written.getvalue() == b'{"n":1}\n{"n":2}\n'

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from guildry.agents.loading import start_handler
 from guildry.core.message import CLIENT, Message, RunInfo
 from guildry.core.records import SLEEP, Held
@@ -119,5 +121,24 @@ def test_the_caller_of_a_child_that_is_cancelled_in_its_sleep_has_time_to_go_on(
         assert (await client.result(run_id)).error.type == "CallFailed"
         for worker in workers:
             await worker.close()
+
+    VirtualLoop().run(main())
+
+
+def test_a_task_that_outlives_its_handler_cannot_begin_a_wait(monkeypatch):
+    monkeypatch.setattr(asyncio, "left_behind", tasks := [], raising=False)
+
+    async def main():
+        store, guild = await provisioned(
+            "asyncio.left_behind.append(asyncio.create_task(ctx.sleep(60))); return {}"
+        )
+        worker = await Worker.create(store, await start_handler(guild.worker_config(guild.spec.agents[0])))
+        await worker.start()
+        client = await GuildClient.open(store)
+        assert (await client.result(await client.submit({}))).status == "completed"
+        with pytest.raises(RuntimeError, match="the handler has returned"):
+            await tasks[0]
+        assert [held async for held in store.holds.list()] == []
+        await worker.close()
 
     VirtualLoop().run(main())

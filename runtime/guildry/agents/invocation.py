@@ -109,6 +109,7 @@ class Invocation:
 
     journal: Journal | None = None
     has_read_guild_state = False
+    has_returned = False
     task: asyncio.Task[Any] | None = None
     time_limit: asyncio.Timeout | None = None
     is_run_stopped: Callable[[Message], Awaitable[bool]] | None = None

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from guildry.cli.output import write_output
+
 if TYPE_CHECKING:
     from guildry.spec import GuildSpec
     from guildry.spec.loading import Manifests
@@ -130,8 +132,7 @@ def print_manifests(bodies: Iterable[Any]) -> None:
     from guildry.spec.writing import to_yaml
 
     try:
-        sys.stdout.buffer.write(to_yaml(bodies).encode())
-        sys.stdout.buffer.flush()
+        write_output(to_yaml(bodies).encode())
     except BrokenPipeError:
         raise  # Typer ends quietly
     except OSError as error:

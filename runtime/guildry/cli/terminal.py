@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import typer
 import uvloop
 
+from guildry.cli.output import write_output
 from guildry.core.codec import UnreadableRecord, to_json
 from guildry.durable.errors import StoreError
 from guildry.local.errors import LocalError
@@ -33,8 +34,7 @@ def note(text: str) -> None:
 
 def print_json(*values: Any) -> None:
     """A line for each on standard output, in UTF-8 whatever the locale."""
-    sys.stdout.buffer.write(b"".join(to_json(each) + b"\n" for each in values))
-    sys.stdout.buffer.flush()
+    write_output(b"".join(to_json(each) + b"\n" for each in values))
 
 
 def execute(main: Callable[[], Coroutine[Any, Any, int | None]]) -> NoReturn:

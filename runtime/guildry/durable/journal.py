@@ -58,6 +58,7 @@ class Host(Protocol):
     commit_id: str
     journal: Journal | None
     task: asyncio.Task[Any] | None  # the one that runs the handler
+    has_returned: bool  # the handler, whose task may since have gone on to another message
     time_limit: asyncio.Timeout | None
     is_run_stopped: Callable[[Message], Awaitable[bool]] | None  # None outside a worker
     is_first_try: Callable[[], bool] | None  # whether no other execution can have handled the message

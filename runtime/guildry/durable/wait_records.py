@@ -31,6 +31,7 @@ class Host(Protocol):
     message: Message
     commit_id: str
     task: asyncio.Task[Any] | None
+    has_returned: bool
 
     @property
     def origin(self) -> Origin | None: ...

@@ -80,7 +80,7 @@ class Waits:
         self._changes = 0
         self._watcher: asyncio.Task[None] | None = None
         self._nudged = asyncio.Event()
-        self._is_closed = False
+        self._is_closed = journal.host.has_returned
         self._is_replaying = resume is not None or tries > 0
         self._has_replayed_a_step = False
         self.parked: Park | None = None

@@ -278,6 +278,7 @@ class _Alone:
         self.journal: Journal | None = None
         self.task: asyncio.Task[Any] | None = None
         self.time_limit: asyncio.Timeout | None = None
+        self.has_returned = False
         self.is_run_stopped: Any = None
         self.is_first_try: Any = None
         self.loaded_state: JsonDict | None = None

@@ -323,6 +323,7 @@ class Executor:
                 raise
             failure = RunStopped() if execution.is_cancelled else cause or error
         finally:
+            invocation.has_returned = True
             del self.running.executions[execution]
             while task.cancelling() and not self.running.is_closing:
                 task.uncancel()

@@ -15,13 +15,14 @@ class Slots:
         self.size = size
         self._free = size
         self._waiting: tuple[deque[tuple[int, asyncio.Future[None]]], ...] = (deque(), deque())
+        self._resting = 0
         self._closed = asyncio.Event()
         self._is_open_to_all = True  # nobody waits, and it isn't closed
 
     @property
     def demand(self) -> int:
-        """How many slots are taken or waited for."""
-        return self.size - self._free + sum(map(len, self._waiting))
+        """How many slots are taken, waited for, or wanted again after a rest."""
+        return self.size - self._free + sum(map(len, self._waiting)) + self._resting
 
     def try_acquire(self) -> bool:
         if not (self._free and self._is_open_to_all):
@@ -55,10 +56,13 @@ class Slots:
 
     async def rest(self, seconds: float) -> None:
         """Sleeps, unless the worker is told to stop."""
+        self._resting += 1
         try:
             await asyncio.wait_for(self._closed.wait(), seconds)
         except TimeoutError:
             return
+        finally:
+            self._resting -= 1
         raise Draining
 
     def close(self) -> None:
