@@ -35,8 +35,9 @@ from guildry.worker.key_order import Turn
 from guildry.worker.key_queues import KeyQueues
 from guildry.worker.run_gate import RunGate
 
-# A fast worker holds as many messages as it finished in the last such span, up to a limit beyond its slots.
-_PREFETCH_SPAN_S = 0.2
+# A fast worker holds as many messages as it finished in the last span, up to a limit beyond its slots.
+# The short one reacts soon. The long one, for a deep pipeline, bridges the gaps between bursts.
+_SHORT_SPAN_S, _LONG_SPAN_S = 0.05, 0.2
 _MOST_PREFETCHED = 256
 _DRAIN_POLL_S = 0.01
 
@@ -149,14 +150,14 @@ class Worker:
 
     async def _pace(self) -> None:
         """Fast handlers get a pipeline. Slow ones take only what they can start, so replicas share."""
-        slots = self._agent.concurrency
+        slots, span_s = self._agent.concurrency, _SHORT_SPAN_S
         while True:
             await self._busy.wait()
             self._busy.clear()
             self._is_idle = True
             before, began = [pull.answered for pull in self.pulls], clock.monotonic()
-            await asyncio.sleep(_PREFETCH_SPAN_S)
-            scale = _PREFETCH_SPAN_S / (clock.monotonic() - began)
+            await asyncio.sleep(span_s)
+            scale, span_s = span_s / (clock.monotonic() - began), _SHORT_SPAN_S
             # These wait for the server. If they took up room, a slow disk would never get a full batch.
             committing = max(len(self._work) - self.executor.slots.demand, 0)
             for pull, earlier in zip(self.pulls, before, strict=True):
@@ -166,6 +167,8 @@ class Worker:
                 pull.resize(slots + (ahead if ahead > 8 else 0))
                 if ahead > 8:
                     self._busy.set()
+                if ahead > _MOST_PREFETCHED // 4:
+                    span_s = _LONG_SPAN_S
 
     async def _serve(self, delivery: Delivery, refused: Outbox | None = None) -> None:
         """`refused` is a commit whose offer wasn't stored, or got no answer."""
