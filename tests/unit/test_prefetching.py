@@ -18,13 +18,13 @@ PAUSED = """
 
 @pytest.mark.parametrize(
     ("body", "most_held"),
-    [("await asyncio.sleep(1)", 16), (PAUSED, 16), ("await asyncio.sleep(0.01)", 16 + 256)],
+    [("await asyncio.sleep(1)", 16), (PAUSED, 16), ("await asyncio.sleep(0.004)", 16 + 512)],
 )
 def test_only_a_fast_worker_takes_more_than_it_has_slots_for(body, most_held):
     async def main():
         store, guild = await provisioned(body)
         client = await GuildClient.open(store)
-        for _ in range(800):
+        for _ in range(1600):
             await client.submit({})
         worker = await Worker.create(store, await start_handler(guild.worker_config(guild.spec.agents[0])))
         await worker.start()

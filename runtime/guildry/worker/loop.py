@@ -38,7 +38,7 @@ from guildry.worker.run_gate import RunGate
 # A fast worker holds as many messages as it finished in the last span, up to a limit beyond its slots.
 # The short one reacts soon. The long one, for a deep pipeline, bridges the gaps between bursts.
 _SHORT_SPAN_S, _LONG_SPAN_S = 0.05, 0.2
-_MOST_PREFETCHED = 256
+_MOST_PREFETCHED = 512
 _DRAIN_POLL_S = 0.01
 
 log = structlog.get_logger()
@@ -167,7 +167,7 @@ class Worker:
                 pull.resize(slots + (ahead if ahead > 8 else 0))
                 if ahead > 8:
                     self._busy.set()
-                if ahead > _MOST_PREFETCHED // 4:
+                if ahead > _MOST_PREFETCHED // 8:
                     span_s = _LONG_SPAN_S
 
     async def _serve(self, delivery: Delivery, refused: Outbox | None = None) -> None:

@@ -5,6 +5,7 @@ writes queue here while the server is behind, and a long queue goes as a batch. 
 """
 
 import asyncio
+import math
 import secrets
 import time
 from collections import deque
@@ -18,6 +19,8 @@ from guildry.stores.nats.sync_probe import SyncProbe
 
 _SMALLEST_BATCH = 20  # on a fast disk, fewer cost less one by one
 _LARGEST_BATCH = 500  # the server's limit is 1,000
+_BUSY_BATCH, _AMPLE_BATCH = 65, 160  # after the first size, the next batch may wait to reach the second
+_LONGEST_GATHERING_S = 0.03
 _MOST_BYTES = 2**22
 _BEHIND = 8  # unanswered writes
 _AFTER_A_REFUSAL_S = 1.0  # one condition that fails refuses its whole batch, and they come in runs
@@ -41,6 +44,8 @@ class GroupCommit:
         self._is_batch_out = False
         self._is_due = False
         self._singly_until = 0.0
+        self._quickest_s = math.inf  # of recent batches
+        self._gathering: asyncio.TimerHandle | None = None
 
     def write(
         self, subject: str, body: bytes, headers: str, condition: str, until: float, on_answer: OnAnswer
@@ -61,8 +66,11 @@ class GroupCommit:
 
     def _send(self) -> None:
         self._is_due = False
-        if self._is_batch_out:
+        if self._is_batch_out or (self._gathering is not None and len(self._queue) < _AMPLE_BATCH):
             return
+        if self._gathering is not None:
+            self._gathering.cancel()
+            self._gathering = None
         may_batch = time.monotonic() > self._singly_until
         if may_batch and len(self._queue) >= _SMALLEST_BATCH and (batch := self._next_batch()):
             self._send_batch(batch)
@@ -104,16 +112,30 @@ class GroupCommit:
     def _send_batch(self, batch: list[Write]) -> None:
         def on_answer(answer: bytes | Interrupted) -> None:
             self._is_batch_out = False
+            self._gather_after(len(batch), time.monotonic() - began)
             self._send_soon()
             self._settle(batch, answer)
 
-        self._is_batch_out = True
+        self._is_batch_out, began = True, time.monotonic()
         mark = f"Nats-Batch-Id: {secrets.token_hex(8)}\r\nNats-Batch-Sequence: "
         for number, write in enumerate(batch[:-1], 1):
             self._bus.send(write.subject, write.body, headers=f"{write.headers}{mark}{number}\r\n")
         last = batch[-1]
         headers = f"{last.headers}{mark}{len(batch)}\r\nNats-Batch-Commit: 1\r\n"
         self._bus.ask(last.subject, last.body, headers, on_answer, min(write.until for write in batch))
+
+    def _gather_after(self, size: int, took_s: float) -> None:
+        """A batch that waited behind others' shows that the server is the limit. The next would wait as long,
+        so it does that here, where it can still grow."""
+
+        def end() -> None:
+            self._gathering = None
+            self._send_soon()
+
+        self._quickest_s = min(self._quickest_s * 1.01, took_s)
+        if size >= _BUSY_BATCH:
+            waited_s = min(took_s - self._quickest_s, _LONGEST_GATHERING_S)
+            self._gathering = asyncio.get_running_loop().call_later(waited_s, end)
 
     def _settle(self, batch: list[Write], answer: bytes | Interrupted) -> None:
         if isinstance(answer, bytes):
