@@ -39,6 +39,7 @@ def test_a_batch_waits_to_grow_only_while_the_server_is_behind(monkeypatch, size
             on_answer(b'{"seq":1000}')
             return waited_s
 
+        await asyncio.sleep(1)  # at time 0 it would take a refusal for recent
         await commit(size, 0.005)
         await commit(size, took_s)
         assert await commit(next_size, 0) == pytest.approx(waits_s, abs=0.001)
