@@ -87,7 +87,7 @@ def keep(bus: Bus, receipt: str) -> None:
 def _numbers(reply: str) -> list[int]:
     """How often a message was delivered, its sequence, the consumer's count of deliveries, and its time."""
     parts = reply.split(".")
-    # The long form starts with a domain and an account. As JSON, they take half the time of four `int`s.
+    # The long form starts with a domain and an account. As JSON, they parse faster than with four `int`s.
     numbers: list[int] = from_json(f"[{','.join(parts[4:8] if len(parts) == 9 else parts[6:10])}]")
     return numbers
 
