@@ -60,3 +60,18 @@ def test_a_follower_whose_scan_lags_behind_a_notice_does_not_wait_for_its_next_p
         return clock.now() - entry.at
 
     assert VirtualLoop().run(seconds_until_heard()) < 0.5
+
+
+def test_a_retried_run_is_watched_although_its_client_paused_before_it_reopened_the_run():
+    class PausedRetry(World):
+        def note_write(self, log, entry):
+            super().note_write(log, entry)
+            if self.sender.name == "client" and b'"launched":true' in entry.body and not self._had_faults:
+                self.inflict(self.sender, "long pause")
+
+    world = PausedRetry(4131, faults=0)
+    wishes = {"fails": 3, "drops": True, "is_retried": True, "ticket": None, "cancel_after": None}
+    world.inputs = [world.inputs[0] | wishes]
+    history = world.run()
+    assert any(fault == "long pause" for _, _, fault, _ in history.trace)
+    assert history.violations == []

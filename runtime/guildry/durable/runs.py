@@ -221,6 +221,8 @@ class Runs(RunRecords):
             await self.record_event(run_id, f"retried-{outcome.attempt}", told)
         record = await self._records.update(run_key("run", run_id), RunRecord, renew)
         outcome = await self._records.update(key, Outcome, reopen)
+        # Again, since the janitor may have looked at the first write while the run had still failed.
+        await self._records.update(run_key("run", run_id), RunRecord, renew)
         # Listed first: a dead letter that fails again at once must not be replayed in a loop.
         for held in [held async for held in self._holds.list(run_id) if held.kind in (DEAD, ASIDE)]:
             if letter_id in (None, held.id) or (held.kind == ASIDE and held.error is None):
