@@ -265,9 +265,11 @@ async def test_a_backup_that_is_killed_leaves_nothing_paused(start_guild, tmp_pa
         while True:
             await store.backend.bus.request(f"{store.records.prefix}noise.=.x", b"{}")
 
+    paused = asyncio.Event()  # a poll could miss a short pause
+    await store.backend.bus.subscribe(f"{store.names.notices}.pause", lambda _: paused.set())
     moving = [asyncio.create_task(keep_moving()) for _ in range(8)]
     with started("backup", store.name, "--to", tmp_path / "backup", "--nats-url", guild.url) as backup:
-        await eventually(lambda: store.backend.bus.pauses)
+        await asyncio.wait_for(paused.wait(), 60)
         backup.kill()
         assert (await guild.run({"n": 1})).status == "completed"
     for each in moving:
