@@ -63,7 +63,8 @@ def test_ctrl_c_during_the_imports_gives_no_traceback(monkeypatch):
 
 
 def test_a_full_disk_is_reported(monkeypatch, capsys):
-    monkeypatch.setattr("sys.stdout", Mock(**{"buffer.flush.side_effect": OSError(28, "No space left")}))
+    full = Mock(write=len, flush=Mock(side_effect=OSError(28, "No space left")))
+    monkeypatch.setattr("sys.stdout", Mock(buffer=full))
     with pytest.raises(typer.Exit):
         manifests.print_manifests([{}])
     assert "No space left" in capsys.readouterr().err
