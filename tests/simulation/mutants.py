@@ -28,10 +28,15 @@ MUTANTS = {
     "commit: no compare-and-set": ("put(key, committed, loaded.revision)", "put(key, committed)"),
     "commit: loading leaves an outbox unfinished": ("await self._publish(key, loaded, read_at)", "pass"),
     "commit: the horizon is ignored": (
-        "job.sequence <= record.horizon or job.redelivered",
+        "job.sequence <= loaded.record.horizon or job.redelivered",
         "job.redelivered",
     ),
     "commit: clearing overwrites": ("put(key, record, loaded.revision, ttl_s=", "put(key, record, ttl_s="),
+    "commit: a chained input is acknowledged at once": (
+        "return loaded, earlier",
+        "return loaded, earlier + ran",
+    ),
+    "commit: a chain drops unpublished outboxes": ("await self.publishing", "self.publishing.cancel()"),
     "commit: a stale read is accepted": ("if transaction.read in (None, digest_of(state)):", "if True:"),
     "commit: a refusal keeps its state": ("state=undo.state, line=undo.line", "line=undo.line"),
     "commit: a refused input is acknowledged": ("ran.pop()", "pass"),

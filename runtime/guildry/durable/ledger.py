@@ -3,13 +3,17 @@
 A record needs no list of applied inputs. Whoever loads it first finishes the outboxes it holds, so by
 then every input applied so far has its guard in the stream, and the record's horizon says which inputs
 can't have been applied and need no look.
+
+A commit ends with a second write, which clears its outboxes. On a busy key the next commit does that, and its
+handlers run while those outboxes are being published.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import copy_context
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -20,6 +24,7 @@ from guildry.durable.bucket import Bucket
 from guildry.durable.errors import Conflict
 from guildry.durable.fence import Fence
 from guildry.durable.storage import Storage
+from guildry.util.own_context import OwnContext
 from guildry.util.tasks import back_off, stop_tasks
 
 EMPTY = b"{}"
@@ -48,6 +53,13 @@ class Job:
 class Loaded:
     record: StateRecord
     revision: int
+    # The jobs of a chained commit. Their outboxes are still in the record, so they can't be acknowledged.
+    uncleared: list[Job] = field(default_factory=list)
+    publishing: asyncio.Task[Any] | None = None  # of those outboxes
+
+    async def published(self) -> None:
+        if self.publishing is not None:
+            await self.publishing
 
 
 class Applier(Protocol):
@@ -74,16 +86,14 @@ class Ledger:
         self._store = store
         self.bucket = bucket
         self._queues: dict[str, deque[Job]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def submit(self, key: str, label: str, job: Job) -> asyncio.Future[None]:
         """Resolves when the input may be acknowledged. `label` is the key as the user wrote it."""
         job.done = asyncio.get_running_loop().create_future()
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = deque()
-            task = asyncio.create_task(self._serve(key, label, queue))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._start(self._serve(key, label, queue))
         queue.append(job)
         return job.done
 
@@ -116,6 +126,11 @@ class Ledger:
     async def close(self) -> None:
         await stop_tasks(self._tasks)
 
+    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
     async def _serve(self, key: str, label: str, queue: deque[Job]) -> None:
         loaded: Loaded | None = None
         conflicts = 0
@@ -136,24 +151,38 @@ class Ledger:
             del self._queues[key]
 
     async def commit(
-        self, key: str, label: str, group: list[Job], loaded: Loaded | None = None
+        self, key: str, label: str, group: list[Job], loaded: Loaded | None = None, may_chain: bool = False
     ) -> tuple[Loaded | None, list[Job]]:
         """One try at the jobs, in order. It may commit only the first few, or none.
 
         Returns the record as it now stands, if that is known, and the jobs that may be acknowledged.
+        With `may_chain` it may leave jobs `uncleared`. Another call must then follow, if only with no jobs.
         """
         loaded = loaded or await self._load(key, label)
-        if applied := await self._already_applied(loaded.record, group):
+        # A redelivery is looked up too: it may have been committed under another version of the agent.
+        doubtful = [job for job in group if job.sequence <= loaded.record.horizon or job.redelivered]
+        if (earlier := loaded.uncleared) and (doubtful or not group):
+            return await self._clear(key, loaded), earlier
+        if doubtful and (applied := await self._already_applied(doubtful)):
             # Their commit may be newer than `loaded`, and its worker may have died halfway through.
             return await self._clear(key, await self._load(key, label)), applied
-        record, ran = await _run_group(loaded.record, group)
+        try:
+            record, ran = await _run_group(loaded.record, group)
+        except Exception:
+            if not earlier:
+                raise
+            return await self._clear(key, loaded), earlier  # the next try meets the fault by itself
+        await loaded.published()
         written_at = clock.now()
         if (revision := await self._write(key, loaded, record)) is None:
-            return None, []
+            return None, earlier  # whoever wrote since has dropped their outboxes
         loaded = Loaded(record, revision)
+        if may_chain and record.undo is None and not record.line:
+            loaded.uncleared, loaded.publishing = ran, self._start(self._publish(key, loaded, written_at))
+            return loaded, earlier
         if not await self._publish(key, loaded, written_at):
             ran.pop()
-        return await self._clear(key, loaded), ran
+        return await self._clear(key, loaded), earlier + ran
 
     async def _load(self, key: str, label: str) -> Loaded:
         read_at = clock.now()
@@ -162,16 +191,12 @@ class Ledger:
         await self._publish(key, loaded, read_at)
         return loaded
 
-    async def _already_applied(self, record: StateRecord, group: list[Job]) -> list[Job]:
+    async def _already_applied(self, doubtful: list[Job]) -> list[Job]:
         async def applied(job: Job) -> bool:
             commit_id = await self._outboxes.next_commit_id(job.run_id, job.commit_id, job.fence)
             job.commit_id = commit_id or job.commit_id
             return commit_id is None
 
-        # A redelivery is looked up too: it may have been committed under another version of the agent.
-        doubtful = [job for job in group if job.sequence <= record.horizon or job.redelivered]
-        if not doubtful:
-            return []
         answers = await asyncio.gather(*map(applied, doubtful))
         return [job for job, was_applied in zip(doubtful, answers, strict=True) if was_applied]
 
@@ -208,6 +233,7 @@ class Ledger:
         """A conflict here is harmless: whoever wrote since has finished the outbox and dropped it."""
         if not loaded.record.outboxes:
             return loaded
+        await loaded.published()
         record, ttl_s = replace(loaded.record, outboxes=[], undo=None), None
         if record.expires_at is not None and not record.line:
             ttl_s = max(record.expires_at - clock.now(), 0) + self._store.min_age_s
@@ -221,28 +247,39 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
     trail = record.trail
     ran: dict[str, Job] = {}
     outboxes: list[Outbox] = []
-    closes_at = clock.monotonic() + GROUP_TIME_S
-    for job in group:
-        if job.commit_id in ran:
-            continue  # a second job with one id waits for the next group, which finds it applied
-        job.line, job.trail = line, trail
-        try:
-            changed, effects = await job.run(job, state)
-            if job.fence is not None:
-                await job.fence.check()
-        except Exception:
-            if not ran:
-                raise
-            break
-        ran[job.commit_id] = job
-        outboxes.append(Outbox(job.commit_id, job.run_id, job.sequence, effects))
-        if transaction_in(effects):
-            undo = Undo(Raw(state), line)
-        # The next job must find a transaction decided, and the holds that it may look at or release stored.
-        is_last = undo is not None or job.line[:2] != line[:2]
-        state, line, trail = changed, job.line, job.trail
-        if is_last or clock.monotonic() > closes_at:
-            break
+    closes_at, jobs = clock.monotonic() + GROUP_TIME_S, iter(group)
+
+    async def run_jobs() -> bool:
+        """True if it stopped only because a handler left a context variable set. The next mustn't see it."""
+        nonlocal state, line, trail, undo
+        clean = copy_context()
+        for job in jobs:
+            if job.commit_id in ran:
+                continue  # a second job with one id waits for the next group, which finds it applied
+            job.line, job.trail = line, trail
+            try:
+                changed, effects = await job.run(job, state)
+                if job.fence is not None:
+                    await job.fence.check()
+            except Exception:
+                if not ran:
+                    raise
+                break
+            ran[job.commit_id] = job
+            outboxes.append(Outbox(job.commit_id, job.run_id, job.sequence, effects))
+            if transaction_in(effects):
+                undo = Undo(Raw(state), line)
+            # The next job must find a transaction decided, and the holds that it may use stored.
+            is_last = undo is not None or job.line[:2] != line[:2]
+            state, line, trail = changed, job.line, job.trail
+            if is_last or clock.monotonic() > closes_at:
+                break
+            if copy_context() != clean:
+                return True
+        return False
+
+    while await OwnContext(run_jobs()):
+        pass
     ttl_s = group[0].ttl_s
     return StateRecord(
         key=record.key,

@@ -5,7 +5,7 @@ and when its holder dies the server hands it to another.
 """
 
 from bisect import insort
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -34,6 +34,9 @@ class Turn(Struct, eq=False):
     delivery: Delivery | None = None  # None while it is another replica's, or back in the queue
     unread: Message | None = None  # parsed already, and not yet given to a handler
 
+    def __repr__(self) -> str:
+        return f"Turn({self.sequence})"  # the rest is users' data
+
 
 class KeyOrder:
     def __init__(self) -> None:
@@ -43,6 +46,7 @@ class KeyOrder:
         self.held = 0
         self.held_bytes = 0
         self.offered: set[int] = set()
+        self.uncleared: set[int] = set()  # committed, and waiting only to be acknowledged
 
     def add(self, turn: Turn) -> Turn:
         """Returns the one that is there already, if any."""
@@ -88,8 +92,13 @@ class KeyOrder:
             return []
         # After a crash, one of the others may be the cause, and must be found by its own count.
         offered = self.offered if first.count == 1 else ()
-        ours = takewhile(lambda turn: turn.delivery or turn.sequence in offered, self.queues[key])
-        return list(islice(ours, GROUP_SIZE))
+        group: list[Turn] = []
+        for turn in self.queues[key]:
+            if len(group) == GROUP_SIZE or not (turn.delivery or turn.sequence in offered):
+                break
+            if turn.sequence not in self.uncleared:
+                group.append(turn)
+        return group
 
     def ahead_of_ours(self, key: str | None) -> list[Turn]:
         return list(takewhile(lambda turn: turn.delivery is None, self.queues.get(key, ())))

@@ -40,6 +40,8 @@ from guildry.worker.peers import Notice, Peers
 # A replica looks this far past the messages that wait for their key, to find those of other keys.
 MOST_WAITING_BYTES = 2**25
 _POLL_S = 0.25
+_LINGER_S = 0.002  # a busy key waits this long for a message whose commit would clear the last one
+_TURNS_TO_SEND = 4  # of the loop, in which a commit's messages leave before handlers take it over
 _MOST_REMEMBERED = 100_000
 _SMALL_BYTES, _MOST_KEPT = 4096, 16_384
 _MOST_PARSED = 512  # of the small messages that wait, so that they needn't be parsed twice
@@ -76,7 +78,8 @@ class KeyQueues:
         self._arrivals: deque[Delivery] = deque()
         self._arrived = asyncio.Event()
         self._serving: dict[str | None, asyncio.Task[None]] = {}
-        self._under_way: set[Turn] = set()  # the first of each group that is being committed
+        self._lingering: dict[str | None, asyncio.Future[None]] = {}
+        self._under_way: dict[str | None, Turn | None] = {}  # the first of what each key is committing
         self._done_ahead: set[int] = set()  # committed by others before the reader came to them
         self._most_bytes = MOST_WAITING_BYTES
         self._progress_at = clock.monotonic()
@@ -198,61 +201,103 @@ class KeyQueues:
 
     def _start(self, key: str | None) -> None:
         if key in self._serving:
-            return
-        if self._is_draining:
+            if key in self._lingering:
+                self._lingering.pop(key).set_result(None)
+        elif self._is_draining:
             self._hand_back(key)
         elif self._order.owns(key):
             self._serving[key] = asyncio.create_task(HandlerCoroutine(self._serve(key)))
 
     async def _serve(self, key: str | None) -> None:
         loaded: Loaded | None = None
+        is_busy = False
         try:
-            while not self._is_draining:
-                self._forget_lapsed()
-                if not (group := self._order.next_group(key)):
+            while True:
+                if loaded and loaded.uncleared:
+                    group = await self._group_to_chain(key, loaded)
+                elif not (group := self._next_group(key)):
                     break
-                # Another replica may have had a turn since this one's last.
-                is_shared = self.peers.exist or group[0].is_handed or bool(loaded and loaded.record.line)
-                loaded = await self._commit(key, group, None if is_shared else loaded)
+                elif self._is_shared(group) or (loaded and loaded.record.line):
+                    loaded = None
+                loaded, is_busy = await self._commit(key, group, loaded, is_busy), True
         finally:
             del self._serving[key]
         self._start(key)
         self._widen_the_window()
 
-    async def _commit(self, key: str | None, group: list[Turn], loaded: Loaded | None) -> Loaded | None:
-        first = group[0].delivery
-        assert first is not None
-        turns = {self._job(turn, first): turn for turn in group}
-        self._under_way.add(group[0])
+    def _next_group(self, key: str | None) -> list[Turn]:
+        self._forget_lapsed()
+        return [] if self._is_draining else self._order.next_group(key)
+
+    def _is_shared(self, group: list[Turn]) -> bool:
+        """Whether another replica may have had a turn since this one's last."""
+        return self.peers.exist or bool(group and group[0].is_handed)
+
+    async def _group_to_chain(self, key: str | None, loaded: Loaded) -> list[Turn]:
+        """Empty if the last commit has to clear itself."""
+        assert loaded.publishing is not None
+        if len(self._order.queues.get(key, ())) > len(loaded.uncleared):
+            for _ in range(_TURNS_TO_SEND):
+                await asyncio.sleep(0)
+        else:
+            arrived = self._lingering[key] = asyncio.get_running_loop().create_future()
+            was_published = False
+            while not (arrived.done() or was_published):
+                was_published = loaded.publishing.done()
+                await asyncio.wait([arrived], timeout=_LINGER_S)
+            self._lingering.pop(key, None)
+        return [] if self._is_shared(group := self._next_group(key)) else group
+
+    async def _commit(
+        self, key: str | None, group: list[Turn], loaded: Loaded | None, is_busy: bool
+    ) -> Loaded | None:
+        order, stored_key = self._order, state_key(self._agent.state_name, key)
+        earlier = [job.sequence for job in loaded.uncleared] if loaded else []
+        first = order.turns.get(earlier[0]) if earlier else group[0]
+        jobs = self._jobs(group) if group else []
+        self._under_way[key] = first
         try:
             loaded, jobs = await self._store.state.commit(
-                state_key(self._agent.state_name, key), key or "", list(turns), loaded
+                stored_key, key or "", jobs, loaded, may_chain=is_busy and not self.peers.exist
             )
         except Exception as error:
-            if (delivery := self._let_go(group[0])) is not None:
+            if first is not None and (delivery := self._let_go(first)) is not None:
                 hand_back(delivery, error)
             return None
         finally:
-            self._under_way.discard(group[0])
+            del self._under_way[key]
+            order.uncleared.difference_update(earlier)
             self._executor.guild_state_lock.release()
-        if jobs and self.peers.exist:
-            self.peers.notice().done += [job.sequence for job in jobs]
-        self._finish([turns[job] for job in jobs])
+        if loaded:
+            order.uncleared.update([job.sequence for job in loaded.uncleared])
+        done = [job.sequence for job in jobs]
+        if done and self.peers.exist:
+            self.peers.notice().done += done
+        self._finish([order.turns[each] for each in done if each in order.turns])
         return loaded
 
-    def _job(self, turn: Turn, first: Delivery) -> Job:
-        source: Input = turn.delivery or _Borrowed(self._store, turn)
-        # While the group's first message is unacknowledged, no later one's guard is trimmed.
-        fence = (first if turn.sequence >= first.sequence else turn.delivery or first).fence
-        is_doubtful, run = source.count > 1 or turn.is_handed, partial(self._run, turn, source)
-        return Job(turn.commit_id, turn.run_id, turn.sequence, is_doubtful, fence, run, self._state_ttl_s)
+    def _jobs(self, group: list[Turn]) -> list[Job]:
+        first = group[0].delivery
+        assert first is not None
+        jobs, shared, ttl_s, run = [], first.fence, self._state_ttl_s, self._run
+        for turn in group:
+            source: Input = turn.delivery or _Borrowed(self._store, turn)
+            # While the group's first message is unacknowledged, no later one's guard is trimmed.
+            fence = shared if turn.sequence >= first.sequence else (turn.delivery or first).fence
+            is_doubtful, step = source.count > 1 or turn.is_handed, partial(run, turn, source)
+            jobs.append(Job(turn.commit_id, turn.run_id, turn.sequence, is_doubtful, fence, step, ttl_s))
+        return jobs
 
     async def _run(self, turn: Turn, source: Input, job: Job, state: bytes) -> Step:
         # A handler may change its message, so each execution gets a copy of its own.
         message, turn.unread = turn.unread or await source.read(), None
         if message.resume is not None:
             await self._store.holds.drop(message.run_id, message.resume.held_id)
-        step = await self._lines.step(job, turn, source, message, state)
+        if job.line or turn.is_handed:
+            step = await self._lines.step(job, turn, source, message, state)
+        else:
+            step = await self._executor.step(source, message, job.commit_id, state)
+            self._lines.keep_or_pass(job, step[1])
         self._executor.reads.shorten(job, turn.key, state, step)
         return step
 
@@ -273,7 +318,7 @@ class KeyQueues:
         if not self.peers.have_existed:
             return
         for turn in self._order.turns.values():
-            if turn.delivery is not None and turn.delivery.has_lapsed and turn not in self._under_way:
+            if turn.delivery and turn.delivery.has_lapsed and turn is not self._under_way.get(turn.key):
                 turn.delivery.forget()
                 self._let_go(turn)
 
@@ -289,7 +334,7 @@ class KeyQueues:
         # With no other replica to look further, this one does so even while its slots are full.
         waiting = max(order.held - len(self._serving), 0) + bool(self._serving and not self.peers.exist)
         if order.held_bytes > self._most_bytes or (self._agent.state_key is None and self._serving):
-            waiting = 0
+            waiting = len(order.uncleared)
         for pull in self._pulls:
             pull.exempt(waiting)
 

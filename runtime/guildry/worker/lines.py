@@ -51,7 +51,7 @@ class Lines:
     async def step(self, job: Job, turn: Turn, source: Input, message: Message, state: bytes) -> Step:
         """Handles the message if it is its turn, and otherwise holds it. Leaves the new line in `job`."""
         line = job.line
-        mine = _place_in(line, message) if line else None
+        mine = _place_in(line, message)
         if line and mine is not line[0]:
             message.first_stored_at = message.first_stored_at or source.stored_at
             if mine is not None:  # woken before its turn: by a cancel, or to look again
@@ -74,7 +74,7 @@ class Lines:
         else:
             state, effects = await self._executor.step(source, message, job.commit_id, state)
         job.line = line[1:]
-        self._keep_or_pass(job, effects)
+        self.keep_or_pass(job, effects)
         return state, effects
 
     async def _step_once(self, job: Job, turn: Turn, source: Input, message: Message, state: bytes) -> Step:
@@ -96,7 +96,7 @@ class Lines:
         invocation, due = self._executor.invocation(message, job.commit_id), clock.now() + _LOOK_AGAIN_S
         return failures.hold(invocation, TURN, due=due, pauses_deadline=True, in_line=True)
 
-    def _keep_or_pass(self, job: Job, effects: list[Effect]) -> None:
+    def keep_or_pass(self, job: Job, effects: list[Effect]) -> None:
         if (
             effects
             and isinstance(first := effects[0], Hold)

@@ -66,11 +66,12 @@ class ReadRecorder:
     def shorten(self, job: Job, key: str | None, state: bytes, step: Step) -> None:
         """Puts a large state's changes in its place, and leaves the key's next trail in `job`."""
         changed, effects = step
-        if (found := _reads_in(effects)) is None:
+        is_small = len(state) <= _SMALL_BYTES
+        if (is_small and key is None and job.trail is None) or (found := _reads_in(effects)) is None:
             return
         step_id, reads, carrier = found
         reads.key = key
-        if len(state) <= _SMALL_BYTES:
+        if is_small:
             job.trail = None
             return
         text, trail = state.decode(), job.trail
