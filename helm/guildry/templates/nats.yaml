@@ -78,6 +78,8 @@ spec:
           args: [--config, /etc/nats-config/nats.conf]
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            # By default, Go lets the heap double between collections.
+            - {name: GOGC, value: "50"}
             {{- if $tlsSecret }}
             - {name: RELOAD_ON, value: /etc/nats-tls/tls.crt}
             {{- end }}

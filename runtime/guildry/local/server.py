@@ -26,6 +26,7 @@ STOP_TIMEOUT_S = 15
 # Below the ports that systems give to outgoing connections, one of which could take ours during a restart.
 _PORTS = range(15000, 30000)
 _USER = "guildry"
+_HEAP_GROWTH_PERCENT = "50"  # between Go's collections, as in the chart. By default the heap doubles.
 _WRITE_FAILED = re.compile(r"critical write error|no space left on device|disk quota exceeded", re.IGNORECASE)
 _ROOM_BYTES = 2**26  # or a twentieth of a small disk
 # Longer than a client takes to see that nothing is stored, for a disk that has room and still refuses.
@@ -187,7 +188,11 @@ class NatsServer:
         self._write_error = None
         self._last_lines.clear()
         self._child = Child(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, pass_fds=self._pass_fds
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=self._pass_fds,
+            env={"GOGC": _HEAP_GROWTH_PERCENT, **os.environ},
         )
         files = self._child.process.stdout, open(self.log_file, "wb", buffering=0)  # noqa: SIM115
         self._log_reader = threading.Thread(target=self._read_log, args=files, name="nats log", daemon=True)
