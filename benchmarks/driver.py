@@ -13,6 +13,8 @@ from nats.aio.msg import Msg
 
 TEXT = "x" * 180  # with its number, a payload of 200 bytes
 IN_FLIGHT = 512
+ROUNDS = 5
+SYNCING = "jetstream {sync_interval: always}"
 _PATIENCE_S = 120
 
 _numbers = itertools.count(1)
@@ -67,11 +69,16 @@ async def push(url: str, pipeline: Pipeline, count: int, in_flight: int) -> list
     return arrivals
 
 
-async def measure(url: str, pipeline: Pipeline, count: int) -> Figures:
+async def under_load(url: str, pipeline: Pipeline, count: int) -> tuple[list[float], float]:
+    """After a warm-up: each process's µs of CPU for an input, and the inputs a second."""
     await push(url, pipeline, max(count // 10, 50), IN_FLIGHT)
-    cpu, began = cpu_seconds(pipeline.pids), time.perf_counter()
+    before, began = {pid: cpu_seconds([pid]) for pid in pipeline.pids}, time.perf_counter()
     ended = (await push(url, pipeline, count, IN_FLIGHT))[-1]
-    cpu, hops = cpu_seconds(pipeline.pids) - cpu, count * pipeline.hops
+    return [(cpu_seconds([pid]) - cpu) / count * 1e6 for pid, cpu in before.items()], count / (ended - began)
+
+
+async def measure(url: str, pipeline: Pipeline, count: int) -> Figures:
+    cpu_us, rate = await under_load(url, pipeline, count)
     arrivals = await push(url, pipeline, 300, in_flight=1)
     p50 = statistics.median(later - earlier for earlier, later in itertools.pairwise(arrivals))
-    return Figures(cpu / hops * 1e6, hops / (ended - began), p50 * 1e3)
+    return Figures(sum(cpu_us) / pipeline.hops, rate * pipeline.hops, p50 * 1e3)

@@ -7,17 +7,14 @@ from dataclasses import astuple
 from pathlib import Path
 
 from benchmarks import systems
-from benchmarks.driver import Figures, Pipeline, measure
+from benchmarks.driver import ROUNDS, SYNCING, Figures, Pipeline, measure
 from guildry.local.server import NatsServer
-
-ROUNDS = 5
 
 Contender = tuple[Callable[[], AbstractAsyncContextManager[Pipeline]], int]
 
 
 async def compare(folder: Path, peers_python: str) -> None:
-    (folder / "sync.conf").write_text("jetstream { sync_interval: always }")
-    syncing = NatsServer(folder / "syncing", extra_args=["--config", str(folder / "sync.conf")])
+    syncing = NatsServer(folder / "syncing", config=SYNCING)
     with NatsServer(folder / "plain") as server, syncing:
         url = server.url
         contenders: dict[str, Contender] = {

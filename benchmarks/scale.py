@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks import systems
-from benchmarks.driver import IN_FLIGHT, TEXT, Pipeline, cpu_seconds, push
+from benchmarks.driver import ROUNDS, SYNCING, TEXT, under_load
 from guildry.local.server import NatsServer
 from guildry.runs.client import GuildClient
 
 MODEL_CALLS = 1000
-ROUNDS = 5
-_SYNCING = "jetstream {sync_interval: always}"
 _COUNT = "async def handle(payload, state):\n    state['n'] = state.get('n', 0) + 1\n    return {}"
 _ANSWER = {
     "id": "1",
@@ -135,24 +133,17 @@ async def growth(folder: Path) -> None:
         await row(f", {agents} agents", systems.chain(systems.ASYNC_SCRIPT, agents), 2_000)
 
 
-async def _cheapest_us(url: str, pipeline: Pipeline, count: int) -> float:
-    await push(url, pipeline, count // 10, IN_FLIGHT)
-    before = [cpu_seconds([pid]) for pid in pipeline.pids]
-    await push(url, pipeline, count, IN_FLIGHT)
-    return min(map(operator.sub, (cpu_seconds([pid]) for pid in pipeline.pids), before)) / count * 1e6
-
-
 async def hop_against_the_floor(folder: Path, syncing: bool) -> None:
     """They take turns. Each side counts the cheapest of its three processes, since one of Guildry's also
     ends the runs and one is the janitor."""
     rounds = []
-    with NatsServer(folder / f"floor-{syncing}", config=_SYNCING if syncing else "") as server:
+    with NatsServer(folder / f"floor-{syncing}", config=SYNCING if syncing else "") as server:
         for number in range(ROUNDS):
             async with systems.floor(server.url) as pipeline:
-                floor_us = await _cheapest_us(server.url, pipeline, 5_000 if syncing else 30_000)
+                floors_us, _ = await under_load(server.url, pipeline, 5_000 if syncing else 30_000)
             flags = ["--data-dir", f"data-{number}"] if syncing else []
             batch = await _through_the_command(folder, systems.chain(systems.ASYNC_SCRIPT), 10_000, 1, flags)
-            rounds.append((floor_us, batch.workers_us[0], batch.workers_us[-1]))
+            rounds.append((min(floors_us), batch.workers_us[0], batch.workers_us[-1]))
     floor_us, hop_us, dearest_us = map(statistics.median, zip(*rounds, strict=True))
     ratios = sorted(hop / floor for floor, hop, _ in rounds)
     figures = f"{floor_us:.0f} | {hop_us:.0f} | {hop_us / floor_us:.2f} | {ratios[0]:.1f} to {ratios[-1]:.1f}"
