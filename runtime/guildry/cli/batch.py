@@ -10,7 +10,7 @@ from pathlib import Path
 from guildry.cli.inputs import BadInput, FileInput, Input
 from guildry.cli.output_dir import prepare_folder, save_file
 from guildry.cli.progress import Display, open_display
-from guildry.cli.source import Source, size_of
+from guildry.cli.source import Source
 from guildry.cli.standstill import explain_standstill
 from guildry.cli.terminal import BAD_USAGE, SOME_FAILED, UsageError
 from guildry.cli.window import Window
@@ -209,7 +209,7 @@ class Batch:
 
     def _goes_alone(self, item: Input | BadInput) -> bool:
         """Inputs are stored in their order. A large one takes more steps, so later ones would pass it."""
-        return self._is_ordered or size_of(item) > LARGEST_INLINE_BYTES // 2
+        return self._is_ordered or (isinstance(item, Input) and item.size > LARGEST_INLINE_BYTES // 2)
 
     async def _follow(self, unsent: list[Input | BadInput], places: int) -> JsonDict:
         """The input comes in a list so that its payload can be let go once it is stored."""

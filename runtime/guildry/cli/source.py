@@ -15,21 +15,12 @@ import webencodings
 from guildry.cli.inputs import BadInput, FileInput, Input, UnreadableFile, read_inputs
 from guildry.cli.inputs.folders import list_folder
 from guildry.cli.terminal import UsageError, note
-from guildry.core.codec import to_json
 
 _READ_AHEAD = 256  # places, of which an input takes one, and one more for each `_PLACE_BYTES`
 _PLACE_BYTES = 2**16
 _REFILL = _READ_AHEAD // 2  # waking the thread for each input would cost more than reading it
 
 Item = Input | FileInput | BadInput
-
-
-def size_of(item: object) -> int:
-    """Of an input's payload, as JSON."""
-    try:
-        return len(to_json(item.payload)) if isinstance(item, Input) else 0
-    except (ValueError, TypeError, OverflowError, RecursionError):
-        return 0  # the client refuses it
 
 
 class Source:
@@ -92,7 +83,8 @@ class Source:
         arrived = asyncio.Event()
 
         def hand_over(item: Item | Exception | None) -> None:
-            for _ in range(places := min(1 + size_of(item) // _PLACE_BYTES, _REFILL)):
+            size = item.size if isinstance(item, Input) else 0
+            for _ in range(places := min(1 + size // _PLACE_BYTES, _REFILL)):
                 room.acquire()
             queue.append((item, places))
             if len(queue) == 1:

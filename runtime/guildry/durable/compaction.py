@@ -108,7 +108,8 @@ class Compactor:
             if size >= _ROUND_BYTES:
                 break
         await self._drop_trimmed(held.unended, expired_at)
-        await self._write(list(in_pages(held.ended | held.unended)), index, fence)
+        if pages := list(in_pages(held.ended | held.unended)):
+            await self._write(pages, index, fence)
         segments = list(index.places.items())
         for start in range(0, len(segments), _SEGMENTS_AT_ONCE):
             await asyncio.gather(*starmap(self._extend, segments[start : start + _SEGMENTS_AT_ONCE]))

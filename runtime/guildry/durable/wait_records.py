@@ -39,7 +39,7 @@ class Host(Protocol):
 
 class WaitRecords:
     def __init__(self, host: Host, store: GuildStore, journal_id: str, tries: int) -> None:
-        self._host, self._store, self._id = host, store, journal_id
+        self._host, self._store, self.journal_id = host, store, journal_id
         resume, self._run_id = host.message.resume, host.message.run_id
         self._keep_s = host.config.settings.retention.runs_s
         self.attempt = resume.revivals if resume else 0, tries
@@ -55,7 +55,7 @@ class WaitRecords:
         self.has_read = False
 
     async def refresh(self) -> None:
-        async for stored in self._store.holds.branches.read(self._run_id, self._id, self.read_through):
+        async for stored in self._store.holds.branches.read(self._run_id, self.journal_id, self.read_through):
             self.read_through = stored.revision
             self.known.pop(stored.value.name, None)
             self.known[stored.value.name] = stored.value
@@ -69,7 +69,7 @@ class WaitRecords:
         return (wait := self.get(question)) is not None and wait.state == "answered"
 
     def wait_id(self, name: str) -> str:
-        return derive_id(self._id, name)
+        return derive_id(self.journal_id, name)
 
     def time(self, name: str) -> float:
         """It is stored only once something that lasts may depend on it, so it needs no `await`."""
@@ -116,7 +116,7 @@ class WaitRecords:
             pauses_deadline=park.pauses_deadline,
             child_run_id=park.child_run_id,
             detail=park.detail,
-            branch=Branch(self._id, self.attempt, park.address),
+            branch=Branch(self.journal_id, self.attempt, park.address),
             revision=self._host.config.revision,
         )
 
@@ -163,7 +163,7 @@ class WaitRecords:
                 await self._store.signals.drop_if_taken(wait.address, wait.answer["id"])
 
     def _key(self, name: str) -> str:
-        return wait_key(self._run_id, self._id, self.wait_id(name))
+        return wait_key(self._run_id, self.journal_id, self.wait_id(name))
 
 
 def _withdrawn(wait: Wait | None) -> Wait | None:

@@ -69,10 +69,8 @@ class _Pending:
 
 class Waits:
     def __init__(self, journal: _Journal, store: GuildStore, journal_id: str, tries: int) -> None:
-        self._journal, self._host, self._store, self._id = journal, journal.host, store, journal_id
-        resume, self._run_id = journal.host.message.resume, journal.host.message.run_id
+        self._journal, self._host, self._store = journal, journal.host, store
         self.stored = WaitRecords(journal.host, store, journal_id, tries)
-        self._attempt = self.stored.attempt
         self._turns: dict[asyncio.Future[None], float] = {}  # steps' results, each with its revision
         self._pending: dict[_Pending, None] = {}
         self._abandoned: list[_Pending] = []
@@ -81,7 +79,7 @@ class Waits:
         self._watcher: asyncio.Task[None] | None = None
         self._nudged = asyncio.Event()
         self._is_closed = journal.host.has_returned
-        self._is_replaying = resume is not None or tries > 0
+        self._is_replaying = journal.host.message.resume is not None or tries > 0
         self._has_replayed_a_step = False
         self.parked: Park | None = None
         self.has_cancelled = False  # the handler's task, and has yet to take that back
@@ -198,7 +196,7 @@ class Waits:
             else:
                 is_over = (
                     wait.state == "answered"
-                    and wait.attempt < self._attempt
+                    and wait.attempt < self.stored.attempt
                     and pending.is_failure(wait.answer)
                 )
             if not is_over:
@@ -246,7 +244,7 @@ class Waits:
             elif not answered and is_at_rest and waits:
                 # One that an earlier execution gave up on is wanted after all, unless a cancel withdrew it.
                 revived = [each for each, wait in waits.items() if wait and wait.state != "open"]
-                if revived and not await self._store.runs.is_cancelled(self._run_id):
+                if revived and not await self._store.runs.is_cancelled(self._host.message.run_id):
                     for pending in revived:
                         pending.repeats += 1
                 else:
@@ -316,7 +314,7 @@ class Waits:
         park.has_rest = any(wait.kind in RESTS for wait in waits)
         park.has_approval = any(wait.kind == APPROVAL for wait in waits)
         park.awaits = [self.stored.wait_id(wait.name) for wait in waits]
-        park.branch = Branch(self._id, self._attempt, needs_all=found.needs_all)
+        park.branch = Branch(self.stored.journal_id, self.stored.attempt, needs_all=found.needs_all)
         if found.is_blocked:  # what it waits for may be another message's to give, so it needs another try
             age_s = clock.now() - (self._host.message.first_stored_at or clock.now())
             park.due = clock.now() + min(max(age_s, _RETRY_BLOCKED_S[0]), _RETRY_BLOCKED_S[1])
@@ -336,7 +334,11 @@ class Waits:
         waiting = {each.name for each in self._pending}
 
         def is_wasted(wait: Wait) -> bool:
-            return wait.name not in self._read and wait.name not in waiting and wait.attempt >= self._attempt
+            return (
+                wait.name not in self._read
+                and wait.name not in waiting
+                and wait.attempt >= self.stored.attempt
+            )
 
         for scope in sorted({each.question.rpartition("-")[0] for each in new} - {""}):
             newest_first = reversed({**self.stored.known, **self.stored.unsaved}.values())

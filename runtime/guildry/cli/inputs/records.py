@@ -3,8 +3,10 @@
 import codecs
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from guildry.core.codec import to_json
 from guildry.core.message import JsonDict
 
 Note = Callable[[int, str], None]
@@ -20,10 +22,18 @@ WRONG_ENCODING = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Input:
     line: int
     payload: JsonDict
+
+    @cached_property
+    def size(self) -> int:
+        """Of the payload, as JSON."""
+        try:
+            return len(to_json(self.payload))
+        except (ValueError, TypeError, OverflowError, RecursionError):
+            return 0  # the client refuses it
 
 
 @dataclass(frozen=True, slots=True)
