@@ -5,6 +5,16 @@ import sys
 from typing import Any
 
 
+class LazyModule:
+    """Stands in for a module, and imports it when a member is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, member: str) -> Any:
+        return getattr(importlib.import_module(self._name), member)
+
+
 def import_without(name: str, *optional: str) -> None:
     """The library takes those packages for missing. Other code can still import them afterwards."""
     hidden: dict[str, Any] = {each: None for each in optional if each not in sys.modules}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
-import importlib
 import itertools
 import math
 import os
@@ -18,7 +17,6 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from nats import errors as nats_errors
-from nats.aio import transport
 
 from guildry.core.codec import from_json, to_json
 from guildry.core.message import JsonDict
@@ -261,8 +259,6 @@ class Bus:
             options["signature_cb"] = lambda nonce: b""  # a bearer proves nothing more
         elif login.username and login.password is not None:  # nats-py would leave %40 as it is
             options |= {"user": unquote(login.username), "password": unquote(login.password)}
-        if login.scheme in ("ws", "wss"):  # see this package's __init__
-            vars(transport).update({name: importlib.import_module(name) for name in ("aiohttp", "multidict")})
         await client.connect(
             server,
             name=self.name,
