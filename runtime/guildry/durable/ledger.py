@@ -4,8 +4,8 @@ A record needs no list of applied inputs. Whoever loads it first finishes the ou
 then every input applied so far has its guard in the stream, and the record's horizon says which inputs
 can't have been applied and need no look.
 
-A commit ends with a second write, which clears its outboxes. On a busy key the next commit does that, and its
-handlers run while those outboxes are being published.
+A commit ends with a second write, which clears its outboxes. On a busy key with quick handlers, commits are
+chained: the next one does the clearing, and its handlers run while those outboxes are being published.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ class Loaded:
     uncleared: list[Job] = field(default_factory=list)
     publishing: asyncio.Task[Any] | None = None  # of those outboxes
 
-    async def published(self) -> None:
+    async def wait_until_published(self) -> None:
         if self.publishing is not None:
             await self.publishing
 
@@ -166,13 +166,16 @@ class Ledger:
         if doubtful and (applied := await self._already_applied(doubtful)):
             # Their commit may be newer than `loaded`, and its worker may have died halfway through.
             return await self._clear(key, await self._load(key, label)), applied
+        began = clock.monotonic()
         try:
             record, ran = await _run_group(loaded.record, group)
         except Exception:
             if not earlier:
                 raise
             return await self._clear(key, loaded), earlier  # the next try meets the fault by itself
-        await loaded.published()
+        # Slow handlers would gain nothing, and would hold up the end of the commit before them.
+        may_chain = may_chain and clock.monotonic() - began <= GROUP_TIME_S
+        await loaded.wait_until_published()
         written_at = clock.now()
         if (revision := await self._write(key, loaded, record)) is None:
             return None, earlier  # whoever wrote since has dropped their outboxes
@@ -233,7 +236,7 @@ class Ledger:
         """A conflict here is harmless: whoever wrote since has finished the outbox and dropped it."""
         if not loaded.record.outboxes:
             return loaded
-        await loaded.published()
+        await loaded.wait_until_published()
         record, ttl_s = replace(loaded.record, outboxes=[], undo=None), None
         if record.expires_at is not None and not record.line:
             ttl_s = max(record.expires_at - clock.now(), 0) + self._store.min_age_s
@@ -252,7 +255,8 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
     async def run_jobs() -> bool:
         """True if it stopped only because a handler left a context variable set. The next mustn't see it."""
         nonlocal state, line, trail, undo
-        clean = copy_context()
+        clean = [*copy_context().values()]
+        clean_ids = [*map(id, clean)]  # by identity, since `==` would run users' code
         for job in jobs:
             if job.commit_id in ran:
                 continue  # a second job with one id waits for the next group, which finds it applied
@@ -274,7 +278,7 @@ async def _run_group(record: StateRecord, group: list[Job]) -> tuple[StateRecord
             state, line, trail = changed, job.line, job.trail
             if is_last or clock.monotonic() > closes_at:
                 break
-            if copy_context() != clean:
+            if [*map(id, copy_context().values())] != clean_ids:
                 return True
         return False
 

@@ -41,7 +41,7 @@ from guildry.worker.peers import Notice, Peers
 MOST_WAITING_BYTES = 2**25
 _POLL_S = 0.25
 _LINGER_S = 0.002  # a busy key waits this long for a message whose commit would clear the last one
-_TURNS_TO_SEND = 4  # of the loop, in which a commit's messages leave before handlers take it over
+_LOOP_PASSES_TO_SEND = 4  # a commit's messages need this many to reach the socket
 _MOST_REMEMBERED = 100_000
 _SMALL_BYTES, _MOST_KEPT = 4096, 16_384
 _MOST_PARSED = 512  # of the small messages that wait, so that they needn't be parsed twice
@@ -210,7 +210,7 @@ class KeyQueues:
 
     async def _serve(self, key: str | None) -> None:
         loaded: Loaded | None = None
-        is_busy = False
+        has_committed = False
         try:
             while True:
                 if loaded and loaded.uncleared:
@@ -219,7 +219,8 @@ class KeyQueues:
                     break
                 elif self._is_shared(group) or (loaded and loaded.record.line):
                     loaded = None
-                loaded, is_busy = await self._commit(key, group, loaded, is_busy), True
+                loaded = await self._commit(key, group, loaded, has_committed and not self.peers.exist)
+                has_committed = True
         finally:
             del self._serving[key]
         self._start(key)
@@ -230,14 +231,14 @@ class KeyQueues:
         return [] if self._is_draining else self._order.next_group(key)
 
     def _is_shared(self, group: list[Turn]) -> bool:
-        """Whether another replica may have had a turn since this one's last."""
-        return self.peers.exist or bool(group and group[0].is_handed)
+        """Whether another replica may have had a turn since this one's last, or holds the next message."""
+        return self.peers.exist or bool(group and (group[0].is_handed or group[0].delivery is None))
 
     async def _group_to_chain(self, key: str | None, loaded: Loaded) -> list[Turn]:
         """Empty if the last commit has to clear itself."""
         assert loaded.publishing is not None
         if len(self._order.queues.get(key, ())) > len(loaded.uncleared):
-            for _ in range(_TURNS_TO_SEND):
+            for _ in range(_LOOP_PASSES_TO_SEND):
                 await asyncio.sleep(0)
         else:
             arrived = self._lingering[key] = asyncio.get_running_loop().create_future()
@@ -249,17 +250,15 @@ class KeyQueues:
         return [] if self._is_shared(group := self._next_group(key)) else group
 
     async def _commit(
-        self, key: str | None, group: list[Turn], loaded: Loaded | None, is_busy: bool
+        self, key: str | None, group: list[Turn], loaded: Loaded | None, may_chain: bool
     ) -> Loaded | None:
         order, stored_key = self._order, state_key(self._agent.state_name, key)
         earlier = [job.sequence for job in loaded.uncleared] if loaded else []
-        first = order.turns.get(earlier[0]) if earlier else group[0]
+        first = group[0] if group else order.turns.get(earlier[0])
         jobs = self._jobs(group) if group else []
         self._under_way[key] = first
         try:
-            loaded, jobs = await self._store.state.commit(
-                stored_key, key or "", jobs, loaded, may_chain=is_busy and not self.peers.exist
-            )
+            loaded, cleared = await self._store.state.commit(stored_key, key or "", jobs, loaded, may_chain)
         except Exception as error:
             if first is not None and (delivery := self._let_go(first)) is not None:
                 hand_back(delivery, error)
@@ -270,7 +269,7 @@ class KeyQueues:
             self._executor.guild_state_lock.release()
         if loaded:
             order.uncleared.update([job.sequence for job in loaded.uncleared])
-        done = [job.sequence for job in jobs]
+        done = [job.sequence for job in cleared]
         if done and self.peers.exist:
             self.peers.notice().done += done
         self._finish([order.turns[each] for each in done if each in order.turns])
