@@ -27,6 +27,13 @@ def test_one_module_takes_messages_from_the_store_and_answers_them():
 
 
 def test_the_durable_core_reads_the_time_only_from_its_clock():
-    readings = ["time.time", "time.time_ns", "time.monotonic", "time.perf_counter", "datetime.now"]
+    readings = [
+        "time.time",
+        "time.time_ns",
+        "time.monotonic",
+        "time.perf_counter",
+        "datetime.now",
+        "loop.time",
+    ]
     assert files_that_use(readings, "durable") <= {"durable/clock.py"}
     assert "durable/pull.py" in files_that_use(["clock.monotonic"], "durable")  # so the search works

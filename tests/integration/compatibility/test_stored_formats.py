@@ -1,24 +1,34 @@
 import json
+from unittest import mock
 
 import pytest
 
 from guildry.core.codec import FORMAT_VERSION, UnreadableRecord, decode
 from guildry.core.records import Outcome
+from guildry.durable.compaction import Compactor
 from guildry.durable.members import completions
 from guildry.llm.approvers import Decision
 from guildry.modules import load_snapshot
 from guildry.runs import approvals
 from guildry.runs.admin import GuildAdmin
 from tests.integration.compatibility import sample
-from tests.support.compaction import compact
+from tests.support.compaction import compact, kinds_in_bucket
 from tests.support.guild import eventually
 from tests.support.manual import ROOT
 from tests.support.model_server import ModelServer
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
+async def pack_halfway(store):
+    """The janitor dies with its pages written, and none of them indexed."""
+    dying = mock.patch.object(Compactor, "_extend", side_effect=ConnectionAbortedError)
+    with dying, pytest.raises(ConnectionAbortedError):
+        await compact(store)
+    assert {"page", "run"} <= await kinds_in_bucket(store)
+
+
+@pytest.mark.parametrize("packing", [[], [compact], [pack_halfway], [pack_halfway, compact]])
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-async def test_a_guild_stored_in_each_format_goes_on_where_it_stopped(start_guild, version, is_packed):
+async def test_a_guild_stored_in_each_format_goes_on_where_it_stopped(start_guild, version, packing):
     with ModelServer("refunded") as model:
         guild = await start_guild(
             sample.spec(model.url, fixed=True), name=sample.NAME, workers=False, code_dirs=[ROOT]
@@ -28,8 +38,8 @@ async def test_a_guild_stored_in_each_format_goes_on_where_it_stopped(start_guil
             entry = json.loads(line)
             await sample.streams(guild.store)[entry["stream"]].put(entry["subject"], entry["body"].encode())
         assert 0 < await sample.steps_made(guild) < sample.STEPS
-        if is_packed:
-            await compact(guild.store)
+        for pack in packing:
+            await pack(guild.store)
         await guild.start_workers()
         await guild.client.until_idle()
         result = guild.client.result
