@@ -33,7 +33,7 @@ HANDOVER = "handover"  # no hold, but a place in a line: its message is queued f
 QUEUE, HANDLER, JOIN = "queue", "handler", "join"
 RETRIES = (RETRY, DEAD, ASIDE)  # those that follow a failure
 # Those that may last for months, during which nothing watches the run.
-RESTS = (SLEEP, DELAY, SIGNAL, REMOTE_TASK)
+LONG_WAITS = (SLEEP, DELAY, SIGNAL, REMOTE_TASK)
 
 DEADLINE_EXCEEDED = "DeadlineExceeded"
 

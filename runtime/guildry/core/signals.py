@@ -61,7 +61,7 @@ class Park(Interruption):
     effects: Sequence[Effect] = ()
     address: str | None = None  # of the signal that answers it
     drops_answers: bool = False  # those that came with the message are in records now
-    has_rest: bool = False  # one of the branches that it awaits is of a kind in RESTS
+    has_long_wait: bool = False  # one of the branches that it awaits is of a kind in LONG_WAITS
     has_approval: bool = False  # or is an approval
     has_steps: bool = False  # the handler had finished some
     branch: Branch | None = None

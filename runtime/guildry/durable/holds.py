@@ -17,8 +17,8 @@ from guildry.core.records import (
     DEADLINE,
     GUILD_STATE_AGENT,
     HUMAN,
+    LONG_WAITS,
     ORPHANED,
-    RESTS,
     RETRIES,
     STRANDED,
     Held,
@@ -46,7 +46,7 @@ def _wake_id(held_id: str) -> str:
 
 
 def _may_last(held: Held) -> bool:
-    return held.kind in (APPROVAL, HUMAN, *RESTS) or bool(held.awaits)
+    return held.kind in (APPROVAL, HUMAN, *LONG_WAITS) or bool(held.awaits)
 
 
 class Holds:

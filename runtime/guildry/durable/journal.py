@@ -128,14 +128,14 @@ class Journal:
         self._under_way: set[asyncio.Future[None]] = set()
         self.leaving: Interruption | None = None
         self._abandonable: set[asyncio.Timeout] = set()
-        self.is_stopped = False  # with its run
+        self.is_stopped = False  # set once its run is known to have been stopped
         self.was_cut_short = False  # a call was refused or abandoned for that, even if the handler hid it
         self.model_calls: set[str] = set()  # begun or replayed in this execution
-        self.has_strayed = False  # from the execution that parked: it makes calls that that one didn't
-        self.turn: Park | None = None  # at a rate limit: one, as the calls beside it wake with it
-        self.waits: Waits | None = None  # until the first, unless the message has been handled before
+        self.has_strayed = False  # it has made a call that the execution before the park didn't
+        self.turn: Park | None = None  # its place at a rate limit, which all its calls share
+        self.waits: Waits | None = None  # made at the first wait, or at once for a replay
         self.tasks: dict[asyncio.Task[Any], None] = {}  # besides the handler's, those that have used `ctx`
-        self.is_busy: Callable[[], bool] | None = None  # of a handler whose tasks can't be surveyed
+        self.is_busy: Callable[[], bool] | None = None  # asked when a framework hides the handler's tasks
         self.calls: Any = None  # those that other frameworks and SDKs make
         self.sent: Any = None  # the requests of its model calls
         self._firsts: dict[asyncio.Task[Any], tuple[str, str]] = {}  # each one's first request, and its id
@@ -343,6 +343,7 @@ class Journal:
         """The answer to what `park` asks. The handler is parked for it once it has no other work.
 
         After a retry of the message, an answer that `is_failure` doesn't count, and it waits again.
+        With `alone`, a wait that is the handler's only work parks it at once, with no record of a branch.
         """
         if (playback := self.playback) is not None:
             ask = park

@@ -116,7 +116,7 @@ class Outboxes:
             await self._apply(outbox, outbox.effects[done:], fence)
 
     async def finish_all(self, outboxes: list[Outbox], fence: Fence) -> None:
-        """Side by side, and their messages in order."""
+        """Applies them concurrently. Their first messages are still stored in order."""
         shared, outboxes = take_steps(outboxes)
         if shared is None:
             await self._finish_all(outboxes, fence)
@@ -132,7 +132,7 @@ class Outboxes:
             await asyncio.gather(*(self.finish(outbox, fence) for outbox in left))
 
     async def _offer_all(self, outboxes: list[Outbox], until: float) -> list[Outbox]:
-        """Spares each a task, up to the first that is more than a message and a step. Returns those left."""
+        """Sends them with no task each, until one has more than a message and a step. Returns the rest."""
         offers, offered, offer_step = Offers(), 0, self._runs.offer_step
         for outbox in outboxes:
             last, effects = split_off_step(outbox.effects)

@@ -142,6 +142,7 @@ class Pull:
 
     @property
     def lease(self) -> int:
+        """A number that changes at each reconnection or long pause, when held messages may time out."""
         return self._backend.generation + self._pauses
 
     def _note_arrival(self) -> Arrival:

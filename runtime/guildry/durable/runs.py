@@ -17,7 +17,7 @@ from guildry.core.records import (
     DEADLINE,
     DEADLINE_EXCEEDED,
     JOIN,
-    RESTS,
+    LONG_WAITS,
     Completion,
     Definition,
     Held,
@@ -259,7 +259,7 @@ class Runs(RunRecords):
         """Whether it needs no timer for its deadline. The end of the rest rewrites the run's record, at which
         the janitor looks again. `woken` are the holds that have done that already."""
         async for held in self._holds.list(run_id):
-            if held.kind in RESTS and held.id not in woken:
+            if held.kind in LONG_WAITS and held.id not in woken:
                 return True
             if held.child_run_id and await self.is_resting(held.child_run_id, woken):
                 return True

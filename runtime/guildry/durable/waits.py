@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from guildry.core.records import APPROVAL, CALL, RESTS, WAITS, Branch, Wait
+from guildry.core.records import APPROVAL, CALL, LONG_WAITS, WAITS, Branch, Wait
 from guildry.core.signals import GuardrailExceeded, Interruption, Outdated, Park
 from guildry.durable import clock
 from guildry.durable.guild_store import GuildStore
@@ -82,7 +82,7 @@ class Waits:
         self._is_replaying = journal.host.message.resume is not None or tries > 0
         self._has_replayed_a_step = False
         self.parked: Park | None = None
-        self.has_cancelled = False  # the handler's task, and has yet to take that back
+        self.has_cancelled = False  # it has cancelled the handler's task, and not yet called `uncancel`
         self.earlier_cancels = 0  # before Python 3.13, a TaskGroup that fails leaves one counted
 
     @property
@@ -90,7 +90,7 @@ class Waits:
         return bool(self._pending)
 
     async def answer(self, question: str, ask: Ask, is_failure: Callable[[Any], bool], alone: bool) -> Any:
-        """`alone` says that the wait could do without a branch."""
+        """See `Journal.wait`."""
         journal, future = self._journal, asyncio.get_running_loop().create_future()
         pending = _Pending(question, ask, is_failure, future, contextvars.copy_context())
         wait = self._find(pending)
@@ -270,7 +270,7 @@ class Waits:
         return sorted(ready, key=lambda each: each[0])
 
     async def _survey(self) -> Survey:
-        """A handler is at rest only if two looks agree."""
+        """Whether the handler does nothing but wait. That counts only if two looks in a row agree."""
         looks: list[tuple[Survey, int]] = []
         while len(looks) < 2:
             for _ in range(_TICKS):
@@ -311,7 +311,7 @@ class Waits:
         # Calls last: see `Branches._wake_if_ready`.
         waits = sorted((self.stored.known[each.name] for each in waiting), key=lambda wait: wait.kind == CALL)
         park.kind = CALL if waits[-1].kind == CALL else WAITS
-        park.has_rest = any(wait.kind in RESTS for wait in waits)
+        park.has_long_wait = any(wait.kind in LONG_WAITS for wait in waits)
         park.has_approval = any(wait.kind == APPROVAL for wait in waits)
         park.awaits = [self.stored.wait_id(wait.name) for wait in waits]
         park.branch = Branch(self.stored.journal_id, self.stored.attempt, needs_all=found.needs_all)

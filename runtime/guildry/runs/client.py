@@ -288,7 +288,7 @@ class GuildClient:
 
 
 def _wakes_by_itself(held: Held) -> bool:
-    """A wait for a person or for a join's last input is rest, even though it has a time limit."""
+    """False for a wait for a person or for a join's last input, even though it has a time limit."""
     if held.kind in (SLEEP, DELAY, REMOTE_TASK):  # a run's long sleep is for whoever awaits its result
         return held.message.run.deadline is None or (held.due or 0) < clock.now() + _SHORT_SLEEP_S
     return (

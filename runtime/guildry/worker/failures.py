@@ -17,8 +17,8 @@ from guildry.core.records import (
     BUDGET,
     DEAD,
     DELAY,
+    LONG_WAITS,
     RATE_LIMIT,
-    RESTS,
     RETRY,
     Held,
     RunError,
@@ -117,7 +117,7 @@ def parked(invocation: Invocation, park: Park, tries: int) -> list[Effect]:
         detail=park.detail,
         branch=park.branch,
         awaits=park.awaits,
-        in_line=invocation.config.agent.ordered and (park.kind in RESTS or park.has_rest),
+        in_line=invocation.config.agent.ordered and (park.kind in LONG_WAITS or park.has_long_wait),
         # These three have run nothing, or else wait for a limit that no revision owns.
         pinned=park.kind not in (DELAY, BUDGET, RATE_LIMIT) or (park.kind == RATE_LIMIT and park.has_steps),
         approved=park.kind == APPROVAL or park.has_approval,

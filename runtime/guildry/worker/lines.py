@@ -15,8 +15,8 @@ from guildry.core.records import (
     CALL,
     HANDOVER,
     HUMAN,
+    LONG_WAITS,
     RATE_LIMIT,
-    RESTS,
     RETRY,
     TURN,
     WAITS,
@@ -44,7 +44,7 @@ class Lines:
         # An agent with a single state and no memory holds no conversation, and one wait would stop it all.
         self._waits: set[str] = set()
         if agent.memory or agent.state_key is not None:
-            self._waits = {APPROVAL, HUMAN, CALL, RATE_LIMIT, BUDGET, WAITS, *RESTS}
+            self._waits = {APPROVAL, HUMAN, CALL, RATE_LIMIT, BUDGET, WAITS, *LONG_WAITS}
             if agent.memory or agent.llm is not None:
                 self._waits.add(RETRY)
 

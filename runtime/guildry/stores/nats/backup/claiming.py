@@ -145,7 +145,7 @@ class Claim:
                 nobody_listens.set()
 
         subscription = await self._bus.subscribe(inbox := self._bus.new_inbox(), on_answer)
-        until = time.monotonic() + WORKERS_LOOK_S + 5  # by when even one that is deaf has looked
+        until = time.monotonic() + WORKERS_LOOK_S + 5  # a worker that missed the notice has polled by then
         while not nobody_listens.is_set() and time.monotonic() < until:
             self._bus.send(f"{self._store.names.notices}.{RESTORING}", reply=inbox)
             await asyncio.sleep(0.05)
