@@ -199,11 +199,11 @@ VARIANTS = {
 
 
 def draw_guild(workload, rng):
-    return _guild_of(workload, rng.choice([None, *range(len(VARIANTS[workload]))]))
+    return guild_of(workload, rng.choice([None, *range(len(VARIANTS[workload]))]))
 
 
 @functools.cache
-def _guild_of(workload, variant):
+def guild_of(workload, variant):
     varied, more = (None, {}) if variant is None else VARIANTS[workload][variant]
     agents = [
         {

@@ -31,9 +31,10 @@ _AT_REST = ("deadline", "dead", "aside", "join_timeout")
 
 def simulate(seed):
     """The seed's history. The same seed gives the same one."""
+    from tests.simulation.bursts import BurstWorld
     from tests.simulation.upgrades import ChangingWorld
 
-    return (ChangingWorld if seed % 6 == 5 else World)(seed).run()
+    return (ChangingWorld if seed % 6 == 5 else BurstWorld if seed % 11 == 3 else World)(seed).run()
 
 
 class Node:
@@ -61,6 +62,8 @@ class Node:
 
 
 class World:
+    work_s = (0, 0, 0.004, 0.1)  # how long a handler's own work may take
+
     def __init__(self, seed, workload=None, faults=None):
         self.rng = rng = random.Random(seed)
         self.history = History()
@@ -194,7 +197,7 @@ class World:
         """Stands for a handler's own work."""
         if fault := self._draw_fault(node := workloads.node.get(), 2):
             self.inflict(node, fault)
-        await asyncio.sleep(self.rng.choice([0, 0, 0.004, 0.1]))
+        await asyncio.sleep(self.rng.choice(self.work_s))
 
     def serve(self, node, request):
         """A fault comes before the reply, and may take the request too. Most meet a process in mid-work."""
