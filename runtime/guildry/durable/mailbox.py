@@ -137,10 +137,9 @@ class Mailbox:
                 self._taken = found[0]
                 size += len(found[1])
                 taken.append(found)
-        await self.settle(self._settled)  # acknowledges redeliveries of what was committed long ago
         return taken
 
-    async def settle(self, through: int) -> None:
+    def settle(self, through: int) -> None:
         self._settled = max(self._settled, through)
         if done := [sequence for sequence in self._unacknowledged if sequence <= self._settled]:
             self._unacknowledged[max(done)].ack()  # which covers all the messages before it
@@ -157,6 +156,9 @@ class Mailbox:
 
     async def _next_delivered(self) -> tuple[int, bytes] | None:
         delivery, is_next = self._arrived.popleft()
+        if delivery.sequence <= self._settled:  # delivered again, or late, after its commit
+            delivery.ack()
+            return None
         delivery.forget()
         self._unacknowledged[delivery.sequence] = delivery
         if delivery.sequence <= self._taken:

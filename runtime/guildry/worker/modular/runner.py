@@ -178,7 +178,7 @@ class ModuleRunner:
             await self._ledger.commit(record, outboxes)
             self._commit_s = time.monotonic() - began
             await self._ledger.publish(outboxes)
-            await self._mailbox.settle(record.horizon)
+            self._mailbox.settle(record.horizon)
             self._unstored, self._outbox_stored = False, bool(outboxes)
         self._snapshot_due = time.monotonic() + (interval or 0)
 
