@@ -38,6 +38,7 @@ def test_the_operator_page(namespace):
     namespace.apply(*manual.manifests("operator.md"))
     namespace.wait_ready("guild/shout")
     assert outputs(namespace, "shout", {"text": "hi"}) == [{"text": "HI"}]
+    namespace.wait_ready("pod", "--all")  # a pod can answer before its node has reported its start
     logs = follow(example("operator.md", "kubectl logs"), namespace)
     assert "[pod/shout-upper-" in logs and '"event": "ready"' in logs
 
