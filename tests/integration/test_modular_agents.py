@@ -147,7 +147,7 @@ async def test_a_module_whose_record_is_gone_does_not_handle_old_messages_again(
 
     async def settled():
         await first.take()
-        await first.settle(1)
+        first.settle(1)
         return await backlogs(guild.store) == {"a": 0}
 
     await eventually(settled)
